@@ -1,0 +1,1 @@
+"""Adapters for inference engines. They translate an engine's hooks and decide nothing."""
