@@ -1,0 +1,176 @@
+"""Tiny model folders, made on the spot.
+
+vLLM's dummy weights are so near zero that the output ignores the cache, and a broken handoff would
+pass. These are seeded and large enough that one changed token, or one spoiled block, changes it.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import save_file
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+VOCAB, HIDDEN, LAYERS, HEADS, KV_HEADS = 49152, 256, 4, 4, 2
+KV_WIDTH = HIDDEN // HEADS * KV_HEADS
+LORA_RANK = 8
+
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": HIDDEN,
+    "intermediate_size": HIDDEN,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": KV_HEADS,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "tie_word_embeddings": False,
+}
+
+_KINDS = {
+    "llama": {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},
+    "swa": {
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "layer_types": ["sliding_attention", "full_attention"] * (LAYERS // 2),
+        "sliding_window": 128,
+        "head_dim": 64,
+        "query_pre_attn_scalar": 64,
+        "tie_word_embeddings": True,
+    },
+    "mamba": {
+        "architectures": ["GraniteMoeHybridForCausalLM"],
+        "model_type": "granitemoehybrid",
+        "layer_types": ["mamba", "attention"] * (LAYERS // 2),
+        "position_embedding_type": "nope",
+        "shared_intermediate_size": HIDDEN,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "mamba_n_heads": 8,
+        "mamba_d_head": 64,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 64,
+    },
+    "mla": {
+        "architectures": ["DeepseekV2ForCausalLM"],
+        "model_type": "deepseek_v2",
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "q_lora_rank": None,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "first_k_dense_replace": LAYERS,
+        "n_routed_experts": 4,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+}
+
+# name: (outputs, inputs, gain). The gain on queries and keys keeps attention from averaging a
+# long prompt away; the one on its output lets the context outweigh the current token.
+_PROJECTIONS = {
+    "self_attn.q_proj": (HIDDEN, HIDDEN, 2.0),
+    "self_attn.k_proj": (KV_WIDTH, HIDDEN, 2.0),
+    "self_attn.v_proj": (KV_WIDTH, HIDDEN, 1.0),
+    "self_attn.o_proj": (HIDDEN, HIDDEN, 3.0),
+    "mlp.gate_proj": (HIDDEN, HIDDEN, 1.0),
+    "mlp.up_proj": (HIDDEN, HIDDEN, 1.0),
+    "mlp.down_proj": (HIDDEN, HIDDEN, 1.0),
+}
+
+
+class Models:
+    """Makes each folder under `root` when it is first asked for."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def llama(self, seed: int = 0) -> Path:
+        """A checkpoint that serves. Two seeds give the same shapes and other weights."""
+        folder = self._root / f"llama-{seed}"
+        if not folder.exists():
+            _write_config(folder, "llama")
+            save_file(_llama_weights(seed), folder / "model.safetensors")
+        return folder
+
+    def without_weights(self, kind: str) -> Path:
+        """A "swa", "mamba" or "mla" model. A real engine needs `--load-format dummy` for it."""
+        folder = self._root / kind
+        if not folder.exists():
+            _write_config(folder, kind)
+        return folder
+
+    def lora(self, seed: int = 0) -> Path:
+        """A PEFT adapter for `llama` that changes keys and values, and so the cache."""
+        folder = self._root / f"lora-{seed}"
+        if not folder.exists():
+            _write_lora(folder, seed)
+        return folder
+
+
+def random_prompt(length: int, seed: int = 0) -> list[int]:
+    """Token ids, none of them special."""
+    return np.random.default_rng(seed).integers(100, VOCAB, length).tolist()
+
+
+def _write_config(folder: Path, kind: str) -> None:
+    # The chat template is inside tokenizer_config.json.
+    names = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+    tokenizer_files = [hf_hub_download(REAL_MODEL, name) for name in names]
+    folder.mkdir(parents=True)
+    for path in tokenizer_files:
+        shutil.copy(path, folder)
+    (folder / "config.json").write_text(json.dumps(_COMMON | _KINDS[kind]))
+
+
+def _matrix(rng: np.random.Generator, outputs: int, inputs: int, gain: float) -> np.ndarray:
+    values = rng.standard_normal((outputs, inputs), dtype=np.float32)
+    return (values * (gain / inputs**0.5)).astype(np.float16)
+
+
+def _llama_weights(seed: int) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(seed)
+    weights = {
+        "model.embed_tokens.weight": _matrix(rng, VOCAB, HIDDEN, HIDDEN**0.5),
+        "model.norm.weight": np.ones(HIDDEN, np.float16),
+        "lm_head.weight": _matrix(rng, VOCAB, HIDDEN, 1.0),
+    }
+    # A zero logit never wins, so no answer ends early by drawing a special token.
+    weights["lm_head.weight"][:100] = 0
+    for layer in range(LAYERS):
+        for name, shape in _PROJECTIONS.items():
+            weights[f"model.layers.{layer}.{name}.weight"] = _matrix(rng, *shape)
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            weights[f"model.layers.{layer}.{name}.weight"] = np.ones(HIDDEN, np.float16)
+    return weights
+
+
+def _write_lora(folder: Path, seed: int) -> None:
+    rng = np.random.default_rng(seed)
+    targets = ["q_proj", "k_proj", "v_proj"]
+    weights = {}
+    for layer in range(LAYERS):
+        for target in targets:
+            outputs, inputs, _ = _PROJECTIONS[f"self_attn.{target}"]
+            stem = f"base_model.model.model.layers.{layer}.self_attn.{target}"
+            weights[f"{stem}.lora_A.weight"] = _matrix(rng, LORA_RANK, inputs, 1.0)
+            weights[f"{stem}.lora_B.weight"] = _matrix(rng, outputs, LORA_RANK, 0.5)
+    config = {
+        "peft_type": "LORA",
+        "r": LORA_RANK,
+        "lora_alpha": LORA_RANK,
+        "target_modules": targets,
+    }
+    folder.mkdir(parents=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "adapter_model.safetensors")

@@ -1,0 +1,46 @@
+"""All that the scheduler rig must do differently for vLLM 0.32 and 0.35."""
+
+from typing import Any
+
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.outputs import ModelRunnerOutput
+
+# 0.35 describes a layer by its page and its manager; 0.32 by one class that implies both.
+HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")
+
+
+def full_attention_layer(**page: Any) -> Any:
+    if HAS_LAYER_CONFIGS:
+        return managers.FullAttentionManager.layer_config(specs.AttentionSpec(**page))
+    return specs.FullAttentionSpec(**page)
+
+
+def sliding_window_layer(window: int, **page: Any) -> Any:
+    if HAS_LAYER_CONFIGS:
+        spec = specs.AttentionSpec(**page)
+        return managers.SlidingWindowManager.layer_config(spec, sliding_window=window)
+    return specs.SlidingWindowSpec(sliding_window=window, **page)
+
+
+def mla_layer(**page: Any) -> Any:
+    spec = specs.MLAAttentionSpec(**page)
+    return managers.FullAttentionManager.layer_config(spec) if HAS_LAYER_CONFIGS else spec
+
+
+def mamba_layer(**page: Any) -> Any:
+    spec = specs.MambaSpec(**page)
+    return managers.MambaManager.layer_config(spec) if HAS_LAYER_CONFIGS else spec
+
+
+def runner_output(sampled: dict[str, list[int]]) -> ModelRunnerOutput:
+    fields: dict[str, Any] = {"req_ids": list(sampled), "sampled_token_ids": list(sampled.values())}
+    if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
+        fields["req_id_to_index"] = {request_id: i for i, request_id in enumerate(sampled)}
+    return ModelRunnerOutput(**fields)
+
+
+def take_polled_results(hooks: Any, output: ModelRunnerOutput) -> None:
+    """0.35's runner holds a polling connector's results back until the step's output is read."""
+    if hasattr(hooks, "transfer_results_taker") and (take := hooks.transfer_results_taker()):
+        take(output)
