@@ -1,0 +1,82 @@
+# make setup      a virtual environment with kvferry and an engine
+# make demo       serve a small model, prefill and decode apart
+# make test       linters and tests; test-slow runs the long ones
+# make bench      compare with NIXL
+#
+# PYTHON       makes the environment; 3.11 or newer
+# VENV         where the environment is; a vLLM that it already has is kept
+# ENGINE       auto, cpu or gpu
+# TORCH_INDEX  address of PyTorch's CPU wheel index, for a much smaller download without a GPU
+PYTHON ?= python3
+VENV ?= .venv
+ENGINE ?= auto
+export TORCH_INDEX
+export PIP_DISABLE_PIP_VERSION_CHECK = 1
+
+BIN := $(VENV)/bin
+DONE := $(VENV)/.done
+# Without bytecode an engine takes twice as long to start, and Python may be told not to write it.
+INSTALL := $(BIN)/python -m pip install --quiet --compile --no-warn-conflicts
+PINS := requirements/constraints.txt
+NATIVE := $(wildcard setup.py src/kvferry/transport/native/*.[ch])
+
+# The scheduler tests also run on the newest vLLM. It cannot serve on a CPU, but its scheduler
+# runs there, on the older release's dependencies.
+NEWEST_VLLM := 0.35.0
+NEWEST_VLLM_DIR := $(abspath $(VENV))/vllm-$(NEWEST_VLLM)
+SCHEDULER_TESTS := $(wildcard tests/scheduler) tests/rigs/test_scheduler_rig.py
+
+.PHONY: setup demo lint test test-newest-vllm test-slow bench
+.NOTPARALLEL:
+
+setup: $(DONE)/engine $(DONE)/project
+
+demo: setup
+	@exec $(BIN)/kvferry up --demo
+
+lint: $(DONE)/project $(DONE)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+test: setup lint
+	$(BIN)/pytest
+	@$(MAKE) --no-print-directory test-newest-vllm
+
+test-newest-vllm: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
+	PYTHONPATH=$(NEWEST_VLLM_DIR) $(BIN)/pytest --expect-vllm=$(NEWEST_VLLM) $(SCHEDULER_TESTS)
+
+test-slow: setup $(DONE)/dev
+	$(BIN)/pytest -m slow
+
+bench: setup $(DONE)/dev $(DONE)/bench
+	$(BIN)/python -m benchmarks.transfer
+	$(BIN)/python -m benchmarks.first_token
+
+$(DONE)/venv:
+	@scripts/check-machine $(if $(wildcard $(BIN)/pip),$(BIN)/python,$(PYTHON))
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@mkdir -p $(DONE) && touch $@
+
+$(DONE)/engine: $(DONE)/venv $(PINS) $(wildcard requirements/engine-*.txt) scripts/install-engine
+	@scripts/install-engine $(VENV) $(ENGINE)
+	@touch $@
+
+$(DONE)/project: $(DONE)/venv $(PINS) pyproject.toml $(NATIVE)
+	@echo "Building kvferry."
+	@$(INSTALL) -r requirements/project.txt
+	@$(BIN)/python -m compileall -q src
+	@touch $@
+
+$(DONE)/dev: $(DONE)/venv $(PINS) requirements/dev.txt
+	$(INSTALL) -r requirements/dev.txt
+	@touch $@
+
+$(DONE)/bench: $(DONE)/venv $(PINS) requirements/bench.txt
+	$(INSTALL) --no-deps -r requirements/bench.txt
+	@touch $@
+
+$(DONE)/vllm-$(NEWEST_VLLM): $(DONE)/venv
+	$(INSTALL) --no-deps --upgrade --target $(NEWEST_VLLM_DIR) vllm==$(NEWEST_VLLM)
+	@touch $@
