@@ -1,0 +1,109 @@
+"""A client's body, and the bodies of its legs.
+
+Only the top level is parsed. Values stay raw bytes, so fields that we do not know arrive exactly as
+sent, and a long prompt is never turned into Python objects.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import msgspec
+from msgspec import Raw
+
+from kvferry.router.errors import ApiError, LegFailed
+
+_PARAMS = "kv_transfer_params"
+_Fields = dict[str, Raw]
+_decode_fields = msgspec.json.Decoder(_Fields).decode
+
+# These conflict with one unstreamed token, or make work for a reply that nobody reads. Tools and
+# `tool_choice` stay, because a chat template may put them into the prompt.
+_NOT_FOR_PREFILL = frozenset(
+    {
+        "stream",
+        "stream_options",
+        "min_tokens",
+        "max_completion_tokens",
+        "echo",
+        "logprobs",
+        "top_logprobs",
+        "logprob_token_ids",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Offered:
+    """What a prefill engine's reply says about its offer."""
+
+    params: Raw
+    ticket: str | None
+
+    @classmethod
+    def from_reply(cls, reply: bytes) -> Self | None:
+        try:
+            params = _decode_fields(reply).get(_PARAMS, Raw(b"null"))
+            values = msgspec.json.decode(params, type=dict[str, object] | None)
+        except (ValueError, RecursionError) as error:
+            raise LegFailed(f"its reply is malformed: {error}") from None
+        if not values:
+            return None
+        ticket = values.get("ticket")
+        return cls(params, ticket if isinstance(ticket, str) else None)
+
+
+class Body:
+    def __init__(self, data: bytes, *, chat: bool) -> None:
+        self._chat = chat
+        self._fields = _parse(data)
+        self._fields.pop(_PARAMS, None)
+        # vLLM merges `vllm_xargs` into the dictionary from which a connector reads its params.
+        extras = self._fields.get("vllm_xargs")
+        if extras is not None and bytes(extras).startswith(b"{"):
+            kept = {name: value for name, value in _parse(extras).items() if name != _PARAMS}
+            self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
+
+    @property
+    def needs_one_engine(self) -> bool:
+        """Whether the answer needs more of the prompt's forward pass than its cache."""
+        # In chat, `echo` alone makes vLLM compute the prompt's logprobs.
+        echoes_logprobs = self._is_set("echo") and (self._chat or self._is_set("logprobs"))
+        return (
+            echoes_logprobs
+            or self._is_set("prompt_logprobs")
+            or self._is_set("use_beam_search")
+            # The cut then depends on `max_tokens`, so the legs would see different prompts.
+            or self._raw("truncate_prompt_tokens") == b"-1"
+        )
+
+    def for_prefill(self, handoff: str) -> bytes:
+        fields: dict[str, object] = {
+            name: value for name, value in self._fields.items() if name not in _NOT_FOR_PREFILL
+        }
+        fields["max_tokens"] = 1
+        if self._chat:
+            fields["max_completion_tokens"] = 1
+        fields[_PARAMS] = {"do_remote_decode": True, "handoff": handoff}
+        return msgspec.json.encode(fields)
+
+    def for_decode(self, offered: Offered | None) -> bytes:
+        params = {} if offered is None else {_PARAMS: offered.params}
+        return msgspec.json.encode(self._fields | params)
+
+    def _raw(self, name: str) -> bytes:
+        return bytes(self._fields.get(name, b"null"))
+
+    def _is_set(self, name: str) -> bool:
+        return self._raw(name) not in (b"null", b"false")
+
+
+def _parse(data: bytes | Raw) -> _Fields:
+    try:
+        return _decode_fields(data)
+    except msgspec.ValidationError:
+        message = "The request body must be a JSON object."
+    except RecursionError:
+        message = "The request body is nested too deeply."
+    except ValueError as error:
+        message = f"The request body is not valid JSON: {error}."
+    raise ApiError(400, "invalid_json", message)

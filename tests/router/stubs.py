@@ -1,0 +1,151 @@
+"""Engines on real sockets that misbehave on order, and a router in front of them."""
+
+import asyncio
+import json
+from collections import deque
+from contextlib import AsyncExitStack
+
+import aiohttp
+from aiohttp import web
+
+from kvferry.router import Engine, Pool, Router, listen, local_url, serving
+from kvferry.router.health import Probing
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+DONE = b"data: [DONE]\n\n"
+ROLE = b'data: {"choices":[{"delta":{"role":"assistant","content":""},"finish_reason":null}]}\n\n'
+TOKEN = b'data: {"choices":[{"delta":{"content":"hi"},"finish_reason":null}]}\n\n'
+ABORT = b'data: {"choices":[{"delta":{"content":""},"finish_reason":"abort"}]}\n\n'
+QUICK_PROBES = Probing(ready_interval_s=0.02, down_interval_s=0.02)
+
+
+async def until(condition, timeout_s=20):
+    async with asyncio.timeout(timeout_s):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def answer(status, body):
+    async def act(_):
+        return web.json_response(body, status=status)
+
+    return act
+
+
+def stream(*steps):
+    """Each step is bytes to write, or an act such as `drop` or `hang`."""
+
+    async def act(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for step in steps:
+            await (response.write(step) if isinstance(step, bytes) else step(request))
+        return response
+
+    return act
+
+
+def wait_for(event):
+    return lambda _: event.wait()
+
+
+async def drop(request):
+    request.transport.close()
+    await hang(request)
+
+
+async def hang(_):
+    await asyncio.Event().wait()
+
+
+class Stub:
+    """Plays its script, one act for each request, and then behaves as vLLM does."""
+
+    def __init__(self, host):
+        self.script = deque()
+        self.health = answer(200, {})
+        self.raw_bodies = []
+        self.headers = []
+        self.tickets = []
+        self.active = 0
+        self._listener = listen(host, 0)
+        self.address = self._listener.getsockname()[:2]
+        self.url = local_url(self._listener)
+
+    @property
+    def bodies(self):
+        return [json.loads(raw) for raw in self.raw_bodies]
+
+    async def start(self):
+        app = web.Application(client_max_size=1 << 30)
+        app.router.add_get("/health", self._probe)
+        app.router.add_get("/v1/models", answer(200, {"data": [{"id": "stub"}]}))
+        app.router.add_post("/{path:.*}", self._generate)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.SockSite(self._runner, self._listener, backlog=1024).start()
+
+    async def stop(self):
+        if self._runner.sites:
+            await self._runner.cleanup()
+
+    async def restart(self):
+        self._listener = listen(*self.address)
+        await self.start()
+
+    async def _probe(self, request):
+        return await self.health(request)
+
+    async def _generate(self, request):
+        self.raw_bodies.append(await request.read())
+        self.headers.append(request.headers)
+        self.active += 1
+        try:
+            return await (self.script.popleft() if self.script else self._behave)(request)
+        finally:
+            self.active -= 1
+
+    async def _behave(self, request):
+        body = await request.json()
+        if body.get("stream"):
+            return await stream(ROLE, TOKEN, DONE)(request)
+        reply = {"choices": [{"text": "hi", "finish_reason": "length"}], "kv_transfer_params": None}
+        if handoff := body.get("kv_transfer_params", {}).get("handoff"):
+            self.tickets.append(f"ticket-{handoff}")
+            reply["kv_transfer_params"] = {"do_remote_prefill": True, "ticket": self.tickets[-1]}
+        return web.json_response(reply)
+
+
+class Rig(AsyncExitStack):
+    async def start(self, prefill=1, decode=1, host="127.0.0.1", **options):
+        self.prefills = [await self._stub(host) for _ in range(prefill)]
+        self.decodes = [await self._stub(host) for _ in range(decode)]
+        self.prefill, self.decode = self.prefills[0], self.decodes[0]
+        self.pool = Pool(
+            [Engine(stub.url, "prefill") for stub in self.prefills]
+            + [Engine(stub.url, "decode") for stub in self.decodes]
+        )
+        self.cancelled = []
+        self.router = Router(self.pool, self.cancelled.append, **options)
+        listener = self.enter_context(listen(host, 0))
+        self.url = local_url(listener)
+        await self.enter_async_context(serving(self.router, listener))
+        session = aiohttp.ClientSession(self.url, connector=aiohttp.TCPConnector(limit=0))
+        self.http = await self.enter_async_context(session)
+        await until(lambda: len(self.pool.ready()) == prefill + decode)
+
+    async def _stub(self, host):
+        stub = Stub(host)
+        await stub.start()
+        self.push_async_callback(stub.stop)
+        return stub
+
+    async def ask(self, path=COMPLETIONS, **fields):
+        """Return the status and the whole body."""
+        async with self.http.post(path, json={"prompt": "a"} | fields) as response:
+            return response.status, await response.read()
+
+    async def get(self, path):
+        async with self.http.get(path) as response:
+            return response.status, await response.json()
