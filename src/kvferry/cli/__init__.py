@@ -1,0 +1,5 @@
+"""The `kvferry` command."""
+
+from kvferry.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,126 @@
+"""The commands and their options."""
+
+import importlib.metadata
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvferry import launch
+from kvferry.cli.argv import repeat_list_flags, split_engine_flags
+from kvferry.cli.router import run_router
+from kvferry.cli.status import show_status
+from kvferry.errors import ConfigError
+from kvferry.launch.display import Display
+from kvferry.router import Engine, Pool, Role
+from kvferry.transport import TRANSPORT_CHOICES
+
+_HOST = "127.0.0.1"
+_PORT = 8000
+
+Host = Annotated[str, typer.Option(help="The address that the router listens on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The router's port; 0 picks a free one.")]
+
+app = typer.Typer(
+    help="Disaggregated LLM serving: prefill and decode on separate vLLM engines.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # They can print local variables, the secret among them.
+)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words, engine_flags = split_engine_flags(sys.argv[1:] if argv is None else argv)
+    try:
+        app(repeat_list_flags(words), prog_name="kvferry", obj=engine_flags)
+    except ConfigError as error:
+        Display(sys.stderr).say(f"kvferry: {error}")
+        sys.exit(1)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvferry {importlib.metadata.version('kvferry')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def up(
+    context: typer.Context,
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face model, or a directory.")
+    ] = launch.DEFAULT_MODEL,
+    prefill: Annotated[int, typer.Option(min=1, help="How many prefill engines.")] = 1,
+    decode: Annotated[int, typer.Option(min=1, help="How many decode engines.")] = 1,
+    host: Host = _HOST,
+    port: Port = _PORT,
+    transport: Annotated[
+        str, typer.Option(metavar="|".join(TRANSPORT_CHOICES), help="How the cache moves.")
+    ] = "auto",
+    log_dir: Annotated[
+        Path | None,
+        typer.Option(help="Where the engines' logs go.  [default: a new temporary directory]"),
+    ] = None,
+    demo: Annotated[
+        bool, typer.Option("--demo", help="Once ready, send a request and show its handoff.")
+    ] = False,
+) -> None:
+    """Start engines and a router on this machine.
+
+    Flags after `--` go to every engine and win over the defaults:
+
+    kvferry up Qwen/Qwen3-0.6B --decode 2 -- --max-model-len 4096
+    """
+    if transport not in TRANSPORT_CHOICES:
+        choices = ", ".join(TRANSPORT_CHOICES)
+        raise typer.BadParameter(f"{transport!r} is not one of {choices}", param_hint="--transport")
+    logging.basicConfig(level=logging.WARNING, format="router: %(message)s")
+    options = launch.Options(
+        model, prefill, decode, host, port, transport, log_dir, demo, context.obj
+    )
+    raise typer.Exit(launch.up(options, Display(sys.stdout)))
+
+
+@app.command()
+def router(
+    prefill: Annotated[list[str], typer.Option(metavar="URL...", help="The prefill engines.")],
+    decode: Annotated[list[str], typer.Option(metavar="URL...", help="The decode engines.")],
+    host: Host = _HOST,
+    port: Port = _PORT,
+) -> None:
+    """Serve the OpenAI API in front of running engines.
+
+    Give it the engines' KVFERRY_SECRET, so that it can free the blocks of abandoned requests.
+    """
+    pool = Pool([*_engines(prefill, "prefill"), *_engines(decode, "decode")])
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    run_router(pool, host, port)
+
+
+@app.command()
+def status(
+    url: Annotated[str, typer.Option(help="The router.")] = f"http://{_HOST}:{_PORT}",
+) -> None:
+    """Show a router's engines and their load."""
+    show_status(url)
+
+
+def _engines(urls: Sequence[str], role: Role) -> list[Engine]:
+    try:
+        return [Engine(url, role) for url in urls]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=f"--{role}") from None

@@ -1,0 +1,29 @@
+"""Two forms of command line that typer cannot parse by itself."""
+
+from collections.abc import Sequence
+
+_LIST_FLAGS = ("--prefill", "--decode")
+
+
+def split_engine_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Split `up` at `--`. Without a model before it, typer would take the first flag for one."""
+    words = list(argv)
+    if words[:1] != ["up"] or "--" not in words:
+        return words, []
+    at = words.index("--")
+    return words[:at], words[at + 1 :]
+
+
+def repeat_list_flags(argv: Sequence[str]) -> list[str]:
+    """Turn `router --prefill A B` into `router --prefill A --prefill B`."""
+    if list(argv[:1]) != ["router"]:
+        return list(argv)
+    words: list[str] = []
+    flag = None
+    for word in argv:
+        if word.startswith("-"):
+            flag = word.partition("=")[0]
+        elif flag in _LIST_FLAGS and words[-1] != flag:
+            words.append(flag)
+        words.append(word)
+    return words

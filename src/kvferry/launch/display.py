@@ -1,0 +1,42 @@
+"""The terminal: lines, and on a TTY one line of progress below them."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from typing import TextIO
+
+_ERASE_LINE = "\r\x1b[K"
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Display:
+    """Shows a model's or an engine's text as text. A terminal that has gone away is no error."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self.live = file.isatty() and os.environ.get("TERM") != "dumb"
+        self._progress_shown = False
+
+    def say(self, line: str = "") -> None:
+        self.write(line + "\n")
+
+    def write(self, text: str) -> None:
+        self.end_progress()
+        self._send(_CONTROL.sub("", text))
+
+    def progress(self, line: str) -> None:
+        # A line that wraps could not be erased.
+        self._send(_ERASE_LINE + line[: shutil.get_terminal_size().columns - 1])
+        self._progress_shown = True
+
+    def end_progress(self) -> None:
+        if self._progress_shown:
+            self._send(_ERASE_LINE)
+            self._progress_shown = False
+
+    def _send(self, text: str) -> None:
+        encoding = self._file.encoding or "utf-8"
+        with suppress(OSError):
+            self._file.write(text.encode(encoding, "replace").decode(encoding))
+            self._file.flush()

@@ -1,0 +1,115 @@
+"""The flags after `--`, read as vLLM's parser reads them."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvferry.errors import ConfigError
+
+_ALIASES = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-dpl": "--data-parallel-size-local",
+    "-pcp": "--prefill-context-parallel-size",
+    "-cc": "--compilation-config",
+    "--device-memory-utilization": "--gpu-memory-utilization",
+}
+_LOOPBACK_HTTP = "engines serve plain HTTP on loopback, behind the router"
+_OWNED = {
+    "--port": "each engine gets a free port; for the router's, put --port before `--`",
+    "--host": "engines listen on loopback; for the router's address, put --host before `--`",
+    "--model": "name the model before `--`",
+    "--config": "`up` must see the flags to fit its defaults to them, so list them after `--`",
+    "--device-ids": "`up` divides the GPUs; choose them with CUDA_VISIBLE_DEVICES",
+    "--uds": _LOOPBACK_HTTP,
+    "--headless": _LOOPBACK_HTTP,
+    "--grpc": _LOOPBACK_HTTP,
+    "--ssl-keyfile": _LOOPBACK_HTTP,
+    "--ssl-certfile": _LOOPBACK_HTTP,
+}
+_FLAG = re.compile(r"--?[A-Za-z]")  # Not a negative number.
+
+
+@dataclass
+class _Flag:
+    name: str
+    keys: list[str]  # Of `--name.a.b value`, which sets one key of a JSON flag.
+    values: list[str]
+    words: list[str] = field(default_factory=list)
+
+
+class EngineFlags:
+    def __init__(self, words: Sequence[str]) -> None:
+        self._flags: list[_Flag] = []
+        for word in words:
+            if _FLAG.match(word):
+                self._flags.append(_read_flag(word))
+            elif self._flags:
+                self._flags[-1].values.append(word)
+            else:
+                raise ConfigError(f"{word!r} is not an engine flag: name the model before `--`")
+            self._flags[-1].words.append(word)
+        for flag in self._flags:
+            if flag.name in _OWNED:
+                raise ConfigError(f"{flag.name} cannot go to the engines: {_OWNED[flag.name]}")
+
+    def has(self, name: str) -> bool:
+        negated = f"--no-{name.removeprefix('--')}"
+        return any(flag.name in (name, negated) for flag in self._flags)
+
+    def value(self, name: str) -> str | None:
+        """The first value of the flag's last use."""
+        values = [flag.values[0] for flag in self._flags if flag.name == name and flag.values]
+        return values[-1] if values else None
+
+    def count(self, name: str, default: int = 1) -> int:
+        text = self.value(name)
+        if text is None:
+            return default
+        if not text.isdecimal() or int(text) < 1:
+            raise ConfigError(f"{name} must be a positive whole number, not {text!r}")
+        return int(text)
+
+    def json_object(self, name: str) -> dict[str, Any]:
+        """All uses of a JSON flag, whole or dotted, as one object."""
+        result: dict[str, Any] = {}
+        for flag in self._flags:
+            if flag.name == name:
+                result = merged(result, _read_object(flag))
+        return result
+
+    def words(self, without: str) -> list[str]:
+        return [word for flag in self._flags if flag.name != without for word in flag.words]
+
+
+def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in over.items():
+        nested = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if nested else value
+    return result
+
+
+def _read_flag(word: str) -> _Flag:
+    head, equals, value = word.partition("=")
+    name, *keys = head.split(".")
+    name = name.replace("_", "-")
+    return _Flag(_ALIASES.get(name, name), keys, [value] if equals else [])
+
+
+def _read_object(flag: _Flag) -> dict[str, Any]:
+    if len(flag.values) != 1:
+        raise ConfigError(f"{flag.name} takes one value; quote JSON in the shell")
+    value: Any
+    try:
+        value = json.loads(flag.values[0])
+    except ValueError:
+        value = flag.values[0]
+    for key in reversed(flag.keys):
+        value = {key: value}
+    if not isinstance(value, dict):
+        raise ConfigError(f"{flag.name} must be a JSON object, not {flag.values[0]!r}")
+    return value

@@ -1,0 +1,170 @@
+"""`kvferry up`: a router in this process, and engines below it."""
+
+import asyncio
+import os
+import secrets
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import uvloop
+
+from kvferry.errors import ConfigError
+from kvferry.launch.demo import run_demo
+from kvferry.launch.display import Display
+from kvferry.launch.flags import EngineFlags
+from kvferry.launch.machine import inspect_machine
+from kvferry.launch.plan import SHUTDOWN_TIMEOUT_S, Options, plan_engines
+from kvferry.launch.supervisor import EngineFailed, Supervisor
+from kvferry.router import Pool, Router, listen, local_url, on_stop_signals, serving
+from kvferry.transfer import Canceller
+
+_PROGRESS_S = 0.25
+_EXIT_MARGIN_S = 15
+
+
+def up(options: Options, display: Display) -> int:
+    """Serve until a signal and return 0, or return 1 if the engines cannot run.
+
+    What can be known to be wrong beforehand raises ConfigError before any engine starts.
+    """
+    secret = os.environ.get("KVFERRY_SECRET") or secrets.token_hex(32)
+    env = {**os.environ, "KVFERRY_SECRET": secret}
+    machine = inspect_machine(env)
+    plans = plan_engines(options, machine, env)
+    with ExitStack() as stack:
+        listener = stack.enter_context(listen(options.host, options.port))
+        log_dir = _make_log_dir(options.log_dir)
+        canceller = stack.enter_context(closing(Canceller(secret)))
+        members = [stack.enter_context(closing(Supervisor(p, log_dir, display))) for p in plans]
+        router = Router(Pool(member.engine for member in members), canceller.cancel)
+        hardware = f"GPU {','.join(machine.gpus)}" if machine.gpus else "the CPU"
+        display.say(
+            f"Starting {options.prefill} prefill and {options.decode} decode engines "
+            f"for {options.model} on {hardware}.\nLogs: {log_dir}"
+        )
+        return uvloop.run(_Run(options, members, router, listener, display).main())
+
+
+def _make_log_dir(chosen: Path | None) -> Path:
+    try:
+        if chosen is None:
+            return Path(tempfile.mkdtemp(prefix="kvferry-"))
+        chosen.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot make the log directory: {error}") from None
+    return chosen.absolute()
+
+
+class _Run:
+    def __init__(
+        self,
+        options: Options,
+        members: Sequence[Supervisor],
+        router: Router,
+        listener: socket.socket,
+        display: Display,
+    ) -> None:
+        self._options = options
+        self._flags = EngineFlags(options.engine_flags)
+        self._members = members
+        self._router = router
+        self._listener = listener
+        self._display = display
+        self._runs: list[asyncio.Task[None]] = []
+        self._stop = asyncio.Event()
+        self._given_up = 0
+        self._status = 0
+
+    async def main(self) -> int:
+        on_stop_signals(self._on_signal)
+        # A client that waits for /health then gets a handoff with its first request.
+        self._router.accepting = False
+        try:
+            async with serving(self._router, self._listener):
+                opening = asyncio.create_task(self._open())
+                opening.add_done_callback(self._on_task_done)
+                await self._stop.wait()
+                opening.cancel()
+            await self._stop_engines()
+        finally:
+            self._kill_engines()
+            await asyncio.gather(*self._runs, return_exceptions=True)
+        return self._status
+
+    async def _open(self) -> None:
+        for wave in sorted({member.plan.wave for member in self._members}):
+            starting = [member for member in self._members if member.plan.wave == wave]
+            for member in starting:
+                self._runs.append(asyncio.create_task(self._supervise(member)))
+                self._runs[-1].add_done_callback(self._on_task_done)
+            await self._show_progress(starting)
+        self._router.accepting = True
+        url = local_url(self._listener)
+        if self._options.demo:
+            decode_urls = [e.url for e in self._router.pool.engines if e.role == "decode"]
+            api_key = self._flags.value("--api-key") or os.environ.get("VLLM_API_KEY")
+            await run_demo(url, decode_urls, api_key, self._display)
+        self._display.say(f"Serving at {url}/v1. Press Ctrl-C to stop.")
+
+    async def _show_progress(self, members: Sequence[Supervisor]) -> None:
+        began_s = time.monotonic()
+        shown: set[str] = set()
+        while starting := [member for member in members if not member.started.is_set()]:
+            stages = [f"{member.plan.name}: {member.log.stage()}" for member in starting]
+            clock = f"[{time.monotonic() - began_s:3.0f} s]"
+            if self._display.live:
+                self._display.progress(f"{clock} {' | '.join(stages)}")
+            else:
+                for stage in (stage for stage in stages if stage not in shown):
+                    self._display.say(f"{clock} {stage}")
+                shown.update(stages)
+            await asyncio.sleep(_PROGRESS_S)
+
+    async def _supervise(self, member: Supervisor) -> None:
+        try:
+            await member.run()
+        except EngineFailed as failure:
+            self._given_up += 1
+            if self._router.accepting and self._given_up < len(self._members):
+                self._display.say(f"{failure}\nGoing on without {member.plan.name}.")
+            elif not self._stop.is_set():
+                self._fail(str(failure))
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._fail(f"internal error: {error!r}")
+
+    def _fail(self, message: str) -> None:
+        self._display.end_progress()
+        Display(sys.stderr).say(f"kvferry: {message}")
+        self._status = 1
+        self._stop.set()
+        self._kill_engines()
+
+    def _on_signal(self) -> None:
+        if self._stop.is_set() or not self._router.accepting:
+            self._display.say("Stopping now.")
+            self._kill_engines()
+        else:
+            self._display.say("Stopping once requests in flight end. Ctrl-C again stops at once.")
+        self._stop.set()
+
+    async def _stop_engines(self) -> None:
+        for member in self._members:
+            member.stop()
+        timeout_s = SHUTDOWN_TIMEOUT_S
+        with suppress(ValueError):
+            timeout_s = int(self._flags.value("--shutdown-timeout") or timeout_s)
+        if self._runs:
+            await asyncio.wait(self._runs, timeout=timeout_s + _EXIT_MARGIN_S)
+
+    def _kill_engines(self) -> None:
+        for run in self._runs:
+            # Cancelled twice, a supervisor would stop waiting for its processes to end.
+            if not run.cancelling():
+                run.cancel()

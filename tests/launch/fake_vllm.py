@@ -1,0 +1,54 @@
+"""Stands in for vLLM's entry module, to fail in ways that a real engine cannot be made to.
+
+It starts a child that leaves its session and ignores SIGTERM. A file in the working directory
+gives an order: `fail`, `never-ready` or `ignore-sigterm`.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+STRAY = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); signal.pause()"
+ANSWER = "[bold]plain[/nothing] \x1b[2J text"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        models = json.dumps({"data": [{"id": "fake"}]})
+        metrics = 'kvferry_pulls_total{outcome="checksum"} 1.0\n'
+        self._send("text/plain", models if self.path == "/v1/models" else metrics)
+
+    def do_POST(self):
+        if json.loads(self.rfile.read(int(self.headers["Content-Length"]))).get("stream"):
+            event = json.dumps({"choices": [{"delta": {"content": ANSWER}}]})
+            self._send("text/event-stream", f"data: {event}\n\ndata: [DONE]\n\n")
+        else:
+            self._send("application/json", "{}")
+
+    def _send(self, kind, text):
+        self.send_response(200)
+        self.send_header("Content-Type", kind)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+
+def on_sigterm(*_):
+    print("got SIGTERM")
+    if not Path("ignore-sigterm").exists():
+        os._exit(0)
+
+
+def main():
+    signal.signal(signal.SIGTERM, on_sigterm)
+    subprocess.Popen([sys.executable, "-S", "-c", STRAY], start_new_session=True)
+    print("stray started")
+    if Path("fail").exists():
+        raise ValueError("the [red]order[/] was to fail")
+    while Path("never-ready").exists():
+        signal.pause()
+    port = int(sys.argv[sys.argv.index("--port") + 1])
+    ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()

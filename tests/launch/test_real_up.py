@@ -1,0 +1,75 @@
+"""`kvferry up` over real engines."""
+
+import re
+import signal
+import subprocess
+
+import httpx
+import pytest
+
+from tests.rigs.models import random_prompt
+from tests.rigs.waiting import wait_until
+
+
+def assert_hands_off(command, seed):
+    decode_url = command.engines()[1]["url"]
+
+    def pulled_tokens():
+        metrics = httpx.get(f"{decode_url}/metrics").text
+        return sum(map(float, re.findall(r"(?m)^kvferry_pulled_tokens_total\S* (\S+)", metrics)))
+
+    before = pulled_tokens()
+    body = {"prompt": random_prompt(200, seed), "max_tokens": 4}
+    httpx.post(f"{command.url}/v1/completions", json=body, timeout=60).raise_for_status()
+    wait_until(lambda: pulled_tokens() == before + 199, "the handoff to be counted")
+
+
+def test_demo_restart_and_stop(up, models):
+    command = up(models.llama(), "--demo", "--transport", "tcp", "--", "--served-model-name=tiny")
+    command.wait_serving()
+    command.wait_for(r"Handed off from prefill to decode: \d+ tokens, [\d,]+ bytes in .* over tcp")
+    curl = command.wait_for(r"curl .*")[0]
+    assert '"model":"tiny"' in subprocess.check_output(f"{curl} -sS", shell=True, text=True)
+
+    server = command.server_of(command.engines()[0]["url"])
+    children = server.children(recursive=True)
+    server.kill()
+    command.wait_for(r"(?s)prefill-0 was killed by SIGKILL.*prefill-0 is ready", timeout_s=240)
+    assert children and not any(child.is_running() for child in children)
+    assert_hands_off(command, seed=1)
+
+    command.process.send_signal(signal.SIGINT)
+    assert command.wait_exit() == 0
+    assert command.family() == []
+
+
+@pytest.mark.slow
+def test_tensor_parallel_engines_hand_off_and_do_not_outlive_a_sigkill(up, models):
+    command = up(models.llama(), "--", "-tp", "2")
+    command.wait_serving(timeout_s=280)
+    assert_hands_off(command, seed=2)
+    command.process.kill()
+    command.wait_exit()
+    wait_until(lambda: not command.family(), "every process to end")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--no-such-flag"], "unrecognized arguments: --no-such-flag"),
+        pytest.param(
+            ["--max-model-len", "9999"], "greater than the derived", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            ["--kv-transfer-config.kv_connector_extra_config.transport=pigeon"],
+            r"ConfigError: .*pigeon",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["parser", "config", "connector"],
+)
+def test_the_cause_is_shown_when_an_engine_cannot_start(up, models, flags, cause):
+    command = up(models.llama(), "--", *flags)
+    assert command.wait_exit(timeout_s=240) == 1
+    command.wait_for(cause)
+    assert "Traceback" not in command.output and command.family() == []
