@@ -1,0 +1,109 @@
+"""One process's cache: its layers in groups, the checks on block ids, and plans over them."""
+
+import operator
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kvferry.errors import ConfigError, UsageError
+from kvferry.layout.description import Layout
+from kvferry.layout.plan import COUNT, FIRST, Plan
+from kvferry.layout.views import View, view_of
+
+# Block ids, or with several cache groups one list of them for each group.
+Blocks = Sequence[int] | Sequence[Sequence[int]]
+
+
+class Cache:
+    """The layers of a group share their block ids. Without `groups`, all layers are one group."""
+
+    def __init__(
+        self,
+        layers: Mapping[str, Any],
+        groups: Sequence[Sequence[str]] | None = None,
+        traits: Mapping[str, object] | None = None,
+    ) -> None:
+        if not isinstance(layers, Mapping) or not layers or not all(map(_is_name, layers)):
+            raise ConfigError("layers must map at least one name to an array or tensor")
+        groups = [list(layers)] if groups is None else groups
+        named = Counter(name for group in groups for name in group)
+        if not all(groups) or named != Counter(list(layers)):
+            raise ConfigError("groups must name every layer once, and none may be empty")
+        # Sorted, so that the order in which a peer built its mapping does not matter.
+        self.groups = [[view_of(name, layers[name]) for name in sorted(group)] for group in groups]
+        self.layout = Layout(
+            tuple(tuple(view.layer for view in group) for group in self.groups),
+            {name: str(value) for name, value in (traits or {}).items()},
+        )
+        self._limits = [min(view.blocks for view in group) for group in self.groups]
+        self._block_bytes = [sum(view.block_bytes for view in group) for group in self.groups]
+        self._spans = np.array([_span(view) for view in self.views], np.int64)
+
+    @property
+    def views(self) -> list[View]:
+        return [view for group in self.groups for view in group]
+
+    def check(self, blocks: Blocks, allow_empty: bool = False) -> list[list[int]]:
+        """Return `blocks` as one list for each group, or say what is wrong with them."""
+        groups = _as_groups(blocks)
+        if not allow_empty and not any(groups):
+            raise UsageError("the list of block ids is empty")
+        if not any(groups):
+            return [[] for _ in self._limits]
+        if len(groups) != len(self._limits):
+            raise UsageError(
+                f"the cache has {len(self._limits)} groups, but got block ids for {len(groups)}"
+            )
+        for ids, limit in zip(groups, self._limits, strict=True):
+            if ids and (min(ids) < 0 or max(ids) >= limit):
+                wrong = next(block for block in ids if not 0 <= block < limit)
+                raise UsageError(f"block id {wrong} is out of range: the cache has {limit} blocks")
+            if len(set(ids)) < len(ids):
+                raise UsageError(f"block id {Counter(ids).most_common(1)[0][0]} is repeated")
+        return groups
+
+    def size_bytes(self, blocks: Sequence[Sequence[int]]) -> int:
+        return sum(len(ids) * size for ids, size in zip(blocks, self._block_bytes, strict=True))
+
+    def plan(self, blocks: Sequence[list[int]]) -> Plan:
+        """`blocks` must have passed `check`: the data path trusts a plan's addresses."""
+        spans, row = self._spans.copy(), 0
+        ids: list[int] = []
+        for group, more in zip(self.groups, blocks, strict=True):
+            spans[row : row + len(group), FIRST : COUNT + 1] = len(ids), len(more)
+            ids += more
+            row += len(group)
+        return Plan(spans, np.array(ids, np.int64), self.size_bytes(blocks))
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str)
+
+
+def _span(view: View) -> tuple[int, ...]:
+    return view.address, view.stride, view.run_bytes, view.runs, view.run_stride, 0, 0
+
+
+def _as_groups(blocks: Any) -> list[list[int]]:
+    try:
+        items = _as_list(blocks)
+        nested = items and (isinstance(items[0], Sequence) or np.ndim(items[0]) > 0)
+        return [_as_ids(group) for group in items] if nested else [_as_ids(items)]
+    except TypeError as error:
+        raise UsageError(f"block ids must be a list of integers: {error}") from None
+
+
+def _as_list(items: Any) -> list[Any]:
+    if isinstance(items, str | bytes | set | frozenset | Mapping):
+        raise TypeError(f"got {type(items).__name__}")
+    return list(items.tolist() if hasattr(items, "tolist") else items)
+
+
+def _as_ids(items: Any) -> list[int]:
+    ids = _as_list(items)
+    kinds = set(map(type, ids))
+    if bool in kinds:
+        raise TypeError("got a mask")
+    return ids if kinds <= {int} else list(map(operator.index, ids))

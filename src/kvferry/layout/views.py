@@ -1,0 +1,82 @@
+"""Where an array's blocks lie in memory, read from its strides. Torch is never imported."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kvferry.errors import ConfigError
+from kvferry.layout.description import Layer
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    array: Any  # keeps the memory alive
+    layer: Layer
+    device: str
+    writable: bool
+    blocks: int
+    address: int
+    stride: int
+    run_bytes: int
+    runs: int
+    run_stride: int
+
+    @property
+    def block_bytes(self) -> int:
+        return self.run_bytes * self.runs
+
+
+def view_of(name: str, array: Any) -> View:
+    if isinstance(array, np.ndarray) and not array.dtype.hasobject:
+        address, item_bytes, strides = array.ctypes.data, array.itemsize, array.strides
+        device, writable = "cpu", array.flags.writeable
+    elif hasattr(array, "data_ptr"):
+        address, item_bytes = array.data_ptr(), array.element_size()
+        strides = tuple(stride * item_bytes for stride in array.stride())
+        device, writable = array.device.type, True
+    else:
+        raise ConfigError(f"layer {name!r} must be a NumPy array of numbers or a torch tensor")
+    shape = tuple(array.shape)
+    if not shape or 0 in shape or not item_bytes:
+        raise ConfigError(f"layer {name!r} has shape {shape}: it holds no blocks")
+    _refuse_overlap(name, shape, strides, item_bytes)
+
+    # An axis of length 1 has no meaningful stride.
+    order = sorted((a for a in range(1, len(shape)) if shape[a] > 1), key=lambda a: -strides[a])
+    axes = _merge([(shape[a], strides[a]) for a in order] + [(item_bytes, 1)])
+    if len(axes) > 2:
+        raise ConfigError(
+            f"layer {name!r} has gaps along more than one axis of a block "
+            f"(shape {shape}, strides {strides} bytes)"
+        )
+    runs, run_stride = axes[0] if len(axes) == 2 else (1, 0)
+    dtype = str(array.dtype).removeprefix("torch.")
+    layer = Layer(name, dtype, shape[1:], tuple(axis - 1 for axis in order))
+    return View(
+        array, layer, device, writable, shape[0], address, strides[0], axes[-1][0], runs, run_stride
+    )
+
+
+def _merge(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Join each (length, stride) to the one before it where there is no gap between them."""
+    merged = axes[:1]
+    for length, stride in axes[1:]:
+        if merged[-1][1] == length * stride:
+            merged[-1] = (merged[-1][0] * length, stride)
+        else:
+            merged.append((length, stride))
+    return merged
+
+
+def _refuse_overlap(
+    name: str, shape: tuple[int, ...], strides: tuple[int, ...], item_bytes: int
+) -> None:
+    extent_bytes = item_bytes
+    for stride, length in sorted((s, n) for s, n in zip(strides, shape, strict=True) if n > 1):
+        if stride < extent_bytes:
+            raise ConfigError(
+                f"layer {name!r} runs backwards or overlaps itself "
+                f"(shape {shape}, strides {strides} bytes)"
+            )
+        extent_bytes += stride * (length - 1)

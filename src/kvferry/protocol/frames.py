@@ -1,0 +1,60 @@
+"""Messages as bytes: a mark, a length, msgpack, and padding up to a least size.
+
+Cache bytes may follow a frame, so a reader must not read ahead. With a least size, it still gets
+nearly every frame in one system call, and so takes the GIL once.
+"""
+
+import struct
+
+import msgspec
+
+from kvferry.errors import Failure, TransferError
+from kvferry.protocol.messages import Message
+
+MIN_FRAME_BYTES = 256
+MAX_FRAME_BYTES = 1 << 20
+MAX_STRANGER_FRAME_BYTES = 4096  # until the peer has proved the secret
+
+_MARK = b"KVFY"
+_HEADER = struct.Struct("<4sI")
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def encode(message: Message) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return (_HEADER.pack(_MARK, len(body)) + body).ljust(MIN_FRAME_BYTES, b"\0")
+
+
+class FrameParser:
+    """Feed it at most `wanted_bytes` at a time. After an error the connection is useless."""
+
+    def __init__(self, limit_bytes: int = MAX_STRANGER_FRAME_BYTES) -> None:
+        self.limit_bytes = limit_bytes
+        self.wanted_bytes = MIN_FRAME_BYTES
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Message | None:
+        self._buffer += data
+        end = self._body_end()
+        self.wanted_bytes = max(end, MIN_FRAME_BYTES) - len(self._buffer)
+        if self.wanted_bytes > 0:
+            return None
+        body = self._buffer[_HEADER.size : end]
+        self._buffer.clear()
+        self.wanted_bytes = MIN_FRAME_BYTES
+        try:
+            return _decoder.decode(body)
+        except (ValueError, RecursionError) as error:
+            raise TransferError(Failure.PROTOCOL, f"unreadable message: {error!r:.200}") from None
+
+    def _body_end(self) -> int:
+        if not _MARK.startswith(self._buffer[: len(_MARK)]):
+            raise TransferError(Failure.PROTOCOL, "the peer does not speak kvferry's protocol")
+        if len(self._buffer) < _HEADER.size:
+            return _HEADER.size
+        end: int = _HEADER.size + _HEADER.unpack_from(self._buffer)[1]
+        if end > self.limit_bytes:
+            raise TransferError(
+                Failure.PROTOCOL, f"a frame of {end} bytes is over the limit of {self.limit_bytes}"
+            )
+        return end

@@ -1,0 +1,166 @@
+"""Orders from an engine's scheduler to its ranks, and their reports back, over lossy steps.
+
+A *job* is one offer or pull on every rank. Each step carries all orders that some rank has not
+acknowledged, and a rank carries out those that it has not seen. A rank reports a job's outcome
+once the job is quiet there, and again in every step until it is told to forget the job. The
+ledger gives a job's verdict once, when every rank has reported.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+OK = "ok"
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """End the job as soon as it can be quiet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    """Acknowledges the job's reports."""
+
+
+@dataclass(frozen=True, slots=True)
+class Order(Generic[T]):
+    number: int
+    job: int
+    task: T | Stop | Forget
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    code: str
+    detail: str = ""
+    size_bytes: int = 0
+    seconds: float = 0.0
+    transport: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    rank: int
+    seen: int  # the number of the last order carried out
+    outcomes: dict[int, Outcome]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    job: int
+    outcomes: tuple[Outcome, ...]  # in the order they came
+
+    @property
+    def cause(self) -> Outcome:
+        """The first failure, if any rank had one. Later ones are mostly its consequence."""
+        return next((one for one in self.outcomes if one.code != OK), self.outcomes[0])
+
+
+@dataclass(slots=True)
+class _Job:
+    fail_fast: bool
+    stopped: bool = False
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+
+
+class Ledger(Generic[T]):
+    """The scheduler's end. Job numbers are never used twice."""
+
+    def __init__(self, ranks: int) -> None:
+        self._seen = [0] * ranks
+        self._orders: deque[Order[T]] = deque()
+        self._last_number = 0
+        self._jobs: dict[int, _Job] = {}
+
+    def __len__(self) -> int:
+        return len(self._jobs) + len(self._orders)
+
+    @property
+    def needs_steps(self) -> bool:
+        return bool(self._orders) or any(job.stopped for job in self._jobs.values())
+
+    def start(self, task: T, fail_fast: bool = False) -> int:
+        """Begin a job. With `fail_fast`, one rank's failure stops the others."""
+        job = self._last_number + 1
+        self._jobs[job] = _Job(fail_fast)
+        self._add(job, task)
+        return job
+
+    def extend(self, job: int, task: T) -> None:
+        self._add(job, task)
+
+    def stop(self, job: int) -> None:
+        if (state := self._jobs.get(job)) is not None and not state.stopped:
+            state.stopped = True
+            self._add(job, Stop())
+
+    def orders(self) -> list[Order[T]]:
+        return list(self._orders)
+
+    def on_reports(self, reports: Iterable[Report]) -> list[Verdict]:
+        verdicts = []
+        for report in reports:
+            self._seen[report.rank] = max(self._seen[report.rank], report.seen)
+            for job, outcome in report.outcomes.items():
+                if verdict := self._record(job, report.rank, outcome):
+                    verdicts.append(verdict)
+        seen_by_all = min(self._seen)
+        while self._orders and self._orders[0].number <= seen_by_all:
+            self._orders.popleft()
+        return verdicts
+
+    def _record(self, job: int, rank: int, outcome: Outcome) -> Verdict | None:
+        if (state := self._jobs.get(job)) is None:
+            return None
+        state.outcomes.setdefault(rank, outcome)
+        if len(state.outcomes) == len(self._seen):
+            del self._jobs[job]
+            self._add(job, Forget())
+            return Verdict(job, tuple(state.outcomes.values()))
+        if state.fail_fast and outcome.code != OK:
+            self.stop(job)
+        return None
+
+    def _add(self, job: int, task: T | Stop | Forget) -> None:
+        self._last_number += 1
+        self._orders.append(Order(self._last_number, job, task))
+
+
+class Desk(Generic[T]):
+    """One rank's end."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._seen = 0
+        self._owes_report = False
+        self._outcomes: dict[int, Outcome] = {}
+
+    def __len__(self) -> int:
+        return len(self._outcomes)
+
+    def take(self, orders: list[Order[T]]) -> list[tuple[int, T | Stop]]:
+        """Return the jobs and tasks to carry out. A job that has an outcome takes no more."""
+        fresh: list[tuple[int, T | Stop]] = []
+        for order in orders:
+            self._owes_report = True
+            if order.number <= self._seen:
+                continue
+            self._seen = order.number
+            if isinstance(order.task, Forget):
+                self._outcomes.pop(order.job, None)
+            elif order.job not in self._outcomes:
+                fresh.append((order.job, order.task))
+        return fresh
+
+    def finish(self, job: int, outcome: Outcome) -> None:
+        self._outcomes.setdefault(job, outcome)
+
+    def report(self) -> Report | None:
+        if not self._owes_report and not self._outcomes:
+            return None
+        self._owes_report = False
+        return Report(self._rank, self._seen, dict(self._outcomes))

@@ -1,0 +1,116 @@
+"""Every message on a connection. Unknown fields are ignored, so a later version may add some."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from kvferry.errors import TransferError
+from kvferry.protocol.ids import Id
+
+VERSION = 1
+OLDEST_VERSION = 1  # the oldest peer that this one can still talk to
+
+MAX_BINDING_BYTES = 1024
+MAX_DETAIL_CHARS = 1000
+
+Binding = Annotated[bytes, msgspec.Meta(min_length=1, max_length=MAX_BINDING_BYTES)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+Counts = tuple[Count, ...]  # one for each cache group
+Name = Annotated[str, msgspec.Meta(max_length=64)]
+Nonce = Annotated[bytes, msgspec.Meta(min_length=16, max_length=64)]
+Details = dict[str, Any]  # a transport's own
+
+
+class _Message(msgspec.Struct, frozen=True, tag_field="type", tag=str.lower):
+    pass
+
+
+class Challenge(_Message, frozen=True):
+    """The sender's first word."""
+
+    version: Count
+    oldest_version: Count
+    nonce: Nonce
+
+
+class Hello(_Message, frozen=True):
+    """The receiver proves the secret."""
+
+    version: Count
+    oldest_version: Count
+    nonce: Nonce
+    proof: bytes
+
+
+class Welcome(_Message, frozen=True):
+    """The sender proves the secret, and declares itself."""
+
+    proof: bytes
+    epoch: Id
+    layout: bytes
+
+
+class Use(_Message, frozen=True):
+    """The receiver proposes a transport; the sender agrees with the same message."""
+
+    transport: Name
+    details: Details
+
+
+class Read(_Message, frozen=True):
+    """Asks for an offer's blocks from `start` on. The offer must end exactly at `stop`."""
+
+    handoff: Id
+    binding: Binding
+    start: Counts
+    stop: Counts
+    tokens: Count | None
+    wait_ms: Count
+    early: bool  # wait for an offer that does not exist yet
+
+
+class Segment(_Message, frozen=True):
+    """Announces the blocks up to `stop`. Their bytes and a seal follow on the transport."""
+
+    stop: Counts
+    last: bool
+
+
+class Refusal(_Message, frozen=True):
+    code: Name
+    detail: Annotated[str, msgspec.Meta(max_length=MAX_DETAIL_CHARS)]
+
+    @classmethod
+    def of(cls, error: TransferError) -> "Refusal":
+        return cls(error.code.value, error.detail[:MAX_DETAIL_CHARS])
+
+    def error(self) -> TransferError:
+        # The peer's words end up in logs, where a line break could forge an entry.
+        text = "".join(char if char.isprintable() else " " for char in self.detail)
+        return TransferError(self.code, text)
+
+
+class Renew(_Message, frozen=True):
+    """A queued reader still wants the offer."""
+
+    handoff: Id
+    binding: Binding
+
+
+class Release(_Message, frozen=True):
+    """A reader gives up its claim. A repeat changes nothing."""
+
+    handoff: Id
+    binding: Binding
+    reader: Id
+    pulled: bool
+
+
+class Cancel(_Message, frozen=True):
+    """Drops every claim of a handoff."""
+
+    handoff: Id
+
+
+Notice = Renew | Release | Cancel  # never answered; if one is lost, the lease does its work
+Message = Challenge | Hello | Welcome | Use | Read | Segment | Refusal | Notice

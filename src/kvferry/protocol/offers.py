@@ -1,0 +1,346 @@
+"""The sender's state: offers, their leases, and the reads that are under way.
+
+Each offer is one claim on its (handoff, binding). Offers under one key hold equivalent bytes, so
+reads go to the oldest ready one, and each release ends one that is not being read, if any is.
+An offer that has ended is invisible at once, but is freed only when no read touches it any more.
+
+Offers and reads are named by tokens of the caller's choosing. Neither goes on the wire.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from typing import Generic, TypeVar
+
+from kvferry.errors import Failure, TransferError, UsageError
+from kvferry.protocol.messages import Cancel, Counts, Notice, Read, Release, Segment
+
+O = TypeVar("O", bound=Hashable)  # noqa: E741
+R = TypeVar("R", bound=Hashable)
+
+
+class Ending(StrEnum):
+    """Why an offer's blocks were freed."""
+
+    PULLED = "pulled"
+    DECLINED = "declined"  # its reader failed, or did not need it
+    EXPIRED = "expired"
+    CANCELLED = "cancelled"
+    WITHDRAWN = "withdrawn"
+
+
+class State(Enum):
+    FILLING = auto()
+    READY = auto()
+    ENDED = auto()
+
+
+class Event(Enum):
+    FILL = auto()
+    COMPLETE = auto()
+    END = auto()
+
+
+# What is missing here is the owner's mistake.
+TRANSITIONS = {
+    (State.FILLING, Event.FILL): State.FILLING,
+    (State.FILLING, Event.COMPLETE): State.READY,
+    (State.FILLING, Event.END): State.ENDED,
+    (State.READY, Event.END): State.ENDED,
+    (State.ENDED, Event.FILL): State.ENDED,
+    (State.ENDED, Event.COMPLETE): State.ENDED,
+    (State.ENDED, Event.END): State.ENDED,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Serve(Generic[R]):
+    """Send the segment and these blocks, seal them unless interrupted, then call `on_sent`."""
+
+    read: R
+    segment: Segment
+    blocks: list[list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Refuse(Generic[R]):
+    read: R
+    error: TransferError
+
+
+@dataclass(frozen=True, slots=True)
+class Interrupt(Generic[R]):
+    """Stop serving this read as soon as possible."""
+
+    read: R
+
+
+@dataclass(frozen=True, slots=True)
+class Free(Generic[O]):
+    """Nothing reads the offer's blocks any more."""
+
+    offer: O
+    ending: Ending
+
+
+Action = Serve[R] | Refuse[R] | Interrupt[R] | Free[O]
+
+
+@dataclass(slots=True, eq=False)
+class _Offer(Generic[O, R]):
+    token: O
+    handoff: str
+    binding: bytes
+    blocks: list[list[int]]
+    deadline_s: float
+    hold_until_s: float
+    state: State = State.FILLING
+    tokens: int | None = None
+    ending: Ending | None = None
+    reads: list["_Read[O, R]"] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class _Read(Generic[O, R]):
+    token: R
+    asked: Read
+    reached: Counts
+    deadline_s: float
+    offer: _Offer[O, R] | None = None
+    sending: Segment | None = None
+
+
+@dataclass(slots=True)
+class _Claims(Generic[O, R]):
+    offers: list[_Offer[O, R]] = field(default_factory=list)
+    released_by: set[str] = field(default_factory=set)
+
+
+class OfferTable(Generic[O, R]):
+    """Call an event method, then carry out `take_actions()`. Call `on_tick` at `wake_at_s`."""
+
+    def __init__(self, lease_s: float, max_hold_s: float, max_offers: int = 1 << 16) -> None:
+        self.wake_at_s = math.inf
+        self._lease_s, self._max_hold_s, self._max_offers = lease_s, max_hold_s, max_offers
+        self._offers: dict[O, _Offer[O, R]] = {}
+        self._reads: dict[R, _Read[O, R]] = {}
+        self._claims: dict[str, dict[bytes, _Claims[O, R]]] = {}  # of offers that have not ended
+        self._actions: list[Action[R, O]] = []
+
+    def __len__(self) -> int:
+        return len(self._offers) + len(self._reads) + len(self._claims)
+
+    def take_actions(self) -> list[Action[R, O]]:
+        actions, self._actions = self._actions, []
+        return actions
+
+    def open(self, token: O, handoff: str, binding: bytes, groups: int, now_s: float) -> None:
+        if len(self._offers) >= self._max_offers:
+            raise TransferError(Failure.BUSY, f"{self._max_offers} offers are open already")
+        until_s = self._wake_by(now_s + self._max_hold_s)
+        offer: _Offer[O, R] = _Offer(
+            token, handoff, binding, [[] for _ in range(groups)], until_s, until_s
+        )
+        self._offers[token] = offer
+        self._claims.setdefault(handoff, {}).setdefault(binding, _Claims()).offers.append(offer)
+        for read in self._early_reads(handoff):
+            if read.asked.binding == binding:
+                self._attach(read, offer)
+
+    def fill(
+        self, token: O, blocks: Sequence[list[int]], tokens: int | None, last: bool, now_s: float
+    ) -> None:
+        """Add blocks that will not change any more. The lease starts with the last of them."""
+        offer = self._offers.get(token)
+        if offer is None or _move(offer, Event.COMPLETE if last else Event.FILL) is State.ENDED:
+            return
+        for held, more in zip(offer.blocks, blocks, strict=True):
+            held += more
+        if last:
+            offer.tokens = tokens
+            offer.hold_until_s = now_s + self._max_hold_s
+            self._renew(offer, now_s)
+        for read in list(offer.reads):
+            self._serve(read, offer)
+
+    def withdraw(self, token: O) -> None:
+        if (offer := self._offers.get(token)) is not None:
+            self._end(offer, Ending.WITHDRAWN)
+
+    def close(self) -> None:
+        for token in list(self._offers):
+            self.withdraw(token)
+        for read in list(self._reads.values()):
+            self._stop(read, Failure.NO_OFFER, "the sender is closing")
+
+    def on_read(self, token: R, asked: Read, now_s: float) -> None:
+        deadline_s = self._wake_by(now_s + min(asked.wait_ms / 1000, self._max_hold_s))
+        read: _Read[O, R] = _Read(token, asked, asked.start, deadline_s)
+        self._reads[token] = read
+        if claims := self._find(asked.handoff, asked.binding):
+            ready = (offer for offer in claims.offers if offer.state is State.READY)
+            self._attach(read, next(ready, claims.offers[0]))
+        elif asked.early:
+            return
+        elif asked.handoff in self._claims:
+            detail = "the ticket's offer has other inputs: prompt, model, weights, adapter or salt"
+            self._stop(read, Failure.BINDING, detail)
+        else:
+            detail = "the ticket's offer is gone: it was pulled, cancelled, withdrawn or expired"
+            self._stop(read, Failure.NO_OFFER, detail)
+
+    def on_sent(self, token: R, sealed: bool, now_s: float) -> None:
+        """The transport has stopped reading the blocks of a `Serve`."""
+        read = self._reads[token]
+        offer, segment, read.sending = read.offer, read.sending, None
+        assert offer is not None and segment is not None
+        if not sealed or segment.last:
+            self._forget(read)
+        elif offer.state is State.ENDED:
+            self._stop_reads(offer, [read])
+        else:
+            read.reached = segment.stop
+            self._wake_by(read.deadline_s)
+            self._serve(read, offer)
+        if sealed:
+            self._renew(offer, now_s)
+
+    def on_notice(self, notice: Notice, now_s: float) -> None:
+        if isinstance(notice, Cancel):
+            self._cancel(notice.handoff)
+        elif (claims := self._find(notice.handoff, notice.binding)) is None:
+            return
+        elif isinstance(notice, Release):
+            self._release(claims, notice)
+        else:
+            for offer in claims.offers:
+                self._renew(offer, now_s)
+
+    def on_tick(self, now_s: float) -> None:
+        self.wake_at_s = math.inf
+        for offer in list(self._offers.values()):
+            # A read that stalls is ended by its transport, so one under way outlasts the lease.
+            in_use = any(read.sending for read in offer.reads)
+            if now_s >= (offer.hold_until_s if in_use else offer.deadline_s):
+                self._end(offer, Ending.EXPIRED)
+            else:
+                self._wake_by(offer.deadline_s if now_s < offer.deadline_s else offer.hold_until_s)
+        for read in list(self._reads.values()):
+            if now_s < read.deadline_s:
+                self._wake_by(read.deadline_s)
+            elif not read.sending:
+                self._stop(read, Failure.TIMEOUT, "the offer was not complete in time")
+
+    def _find(self, handoff: str, binding: bytes) -> _Claims[O, R] | None:
+        return self._claims.get(handoff, {}).get(binding)
+
+    def _early_reads(self, handoff: str) -> list[_Read[O, R]]:
+        return [r for r in self._reads.values() if r.offer is None and r.asked.handoff == handoff]
+
+    def _wake_by(self, deadline_s: float) -> float:
+        self.wake_at_s = min(self.wake_at_s, deadline_s)
+        return deadline_s
+
+    def _renew(self, offer: _Offer[O, R], now_s: float) -> None:
+        if offer.state is State.READY:
+            offer.deadline_s = self._wake_by(min(now_s + self._lease_s, offer.hold_until_s))
+
+    def _attach(self, read: _Read[O, R], offer: _Offer[O, R]) -> None:
+        read.offer = offer
+        offer.reads.append(read)
+        self._serve(read, offer)
+
+    def _serve(self, read: _Read[O, R], offer: _Offer[O, R]) -> None:
+        if read.sending:
+            return
+        if problem := _length_problem(read.asked, offer):
+            self._stop(read, Failure.LENGTH, problem)
+            return
+        held = list(zip(read.reached, offer.blocks, strict=True))
+        stop = tuple(max(reached, len(blocks)) for reached, blocks in held)
+        last = offer.state is State.READY
+        if last or stop != read.reached:
+            read.sending = Segment(stop, last)
+            fresh = [blocks[reached:] for reached, blocks in held]
+            self._actions.append(Serve(read.token, read.sending, fresh))
+
+    def _release(self, claims: _Claims[O, R], release: Release) -> None:
+        if release.reader in claims.released_by:
+            return
+        claims.released_by.add(release.reader)
+        idle = (offer for offer in reversed(claims.offers) if not offer.reads)
+        offer = next(idle, claims.offers[-1])
+        # A release can overtake `on_sent`, and an interrupt would cost a healthy connection.
+        self._hide(offer, Ending.PULLED if release.pulled else Ending.DECLINED)
+        self._stop_reads(offer, [read for read in offer.reads if not read.sending])
+
+    def _cancel(self, handoff: str) -> None:
+        for claims in list(self._claims.get(handoff, {}).values()):
+            for offer in list(claims.offers):
+                self._end(offer, Ending.CANCELLED)
+        for read in self._early_reads(handoff):
+            self._stop(read, Failure.NO_OFFER, "the handoff was cancelled")
+
+    def _end(self, offer: _Offer[O, R], ending: Ending) -> None:
+        offer.deadline_s = offer.hold_until_s = math.inf
+        if offer.state is not State.ENDED:
+            self._hide(offer, ending)
+        self._stop_reads(offer, list(offer.reads))
+
+    def _hide(self, offer: _Offer[O, R], ending: Ending) -> None:
+        _move(offer, Event.END)
+        offer.ending = ending
+        bindings = self._claims[offer.handoff]
+        bindings[offer.binding].offers.remove(offer)
+        if not bindings[offer.binding].offers:
+            del bindings[offer.binding]
+        if not bindings:
+            del self._claims[offer.handoff]
+        if not offer.reads:
+            self._free(offer)
+
+    def _stop_reads(self, offer: _Offer[O, R], reads: list[_Read[O, R]]) -> None:
+        for read in reads:
+            self._stop(read, Failure.NO_OFFER, f"the offer was {offer.ending} during the read")
+
+    def _stop(self, read: _Read[O, R], code: Failure, detail: str) -> None:
+        if read.sending:
+            self._actions.append(Interrupt(read.token))
+        else:
+            self._actions.append(Refuse(read.token, TransferError(code, detail)))
+            self._forget(read)
+
+    def _forget(self, read: _Read[O, R]) -> None:
+        del self._reads[read.token]
+        if (offer := read.offer) is None:
+            return
+        offer.reads.remove(read)
+        self._wake_by(offer.deadline_s)
+        if offer.state is State.ENDED and not offer.reads:
+            self._free(offer)
+
+    def _free(self, offer: _Offer[O, R]) -> None:
+        assert offer.ending is not None
+        del self._offers[offer.token]
+        self._actions.append(Free(offer.token, offer.ending))
+
+
+def _move(offer: _Offer[O, R], event: Event) -> State:
+    if (offer.state, event) not in TRANSITIONS:
+        raise UsageError("this offer is complete already")
+    offer.state = TRANSITIONS[offer.state, event]
+    return offer.state
+
+
+def _length_problem(asked: Read, offer: _Offer[O, R]) -> str | None:
+    held = tuple(map(len, offer.blocks))
+    if not len(held) == len(asked.start) == len(asked.stop):
+        return f"the offer has {len(held)} cache groups, but the pull has {len(asked.stop)}"
+    ready = offer.state is State.READY
+    for start, stop, count in zip(asked.start, asked.stop, held, strict=True):
+        if start > stop or count > stop or (ready and count < stop):
+            return f"the offer has {count} blocks, but the pull is for blocks {start} to {stop}"
+    if ready and None not in (asked.tokens, offer.tokens) and asked.tokens != offer.tokens:
+        return f"the offer covers {offer.tokens} tokens, but the pull is for {asked.tokens}"
+    return None

@@ -1,0 +1,59 @@
+"""What a receiver must have seen before it may call a pull a success."""
+
+import zlib
+from typing import NamedTuple
+
+from kvferry.errors import Failure, TransferError
+from kvferry.protocol.messages import Counts, Message, Read, Refusal, Segment
+
+
+class Seal(NamedTuple):
+    """One end's account of a stream so far. A sender gives it only if it still holds the offer."""
+
+    pieces: int
+    checksum: int
+
+
+def seed(read: Read) -> int:
+    """The checksum's seed: bytes sent for another handoff, binding or place do not match."""
+    return zlib.crc32(f"{read.handoff}{read.start}".encode() + read.binding)
+
+
+class Proof:
+    """Follows the answers to one Read: segment, seal, segment, seal, until `complete`."""
+
+    def __init__(self, read: Read) -> None:
+        self.complete = False
+        self._read = read
+        self._reached = read.start
+        self._last = False
+
+    def on_answer(self, message: Message) -> list[slice]:
+        """Return which of the reader's own blocks the bytes that follow are for, by group."""
+        if isinstance(message, Refusal):
+            raise message.error()
+        if not isinstance(message, Segment) or not self._fits(message):
+            raise TransferError(Failure.PROTOCOL, f"unexpected answer {message!r:.200}")
+        before, self._reached, self._last = self._reached, message.stop, message.last
+        return [
+            slice(low - start, high - start)
+            for start, low, high in zip(self._read.start, before, message.stop, strict=True)
+        ]
+
+    def on_seal(self, own: Seal, senders: Seal) -> None:
+        if own != senders:
+            raise TransferError(
+                Failure.CHECKSUM,
+                f"{own.pieces} pieces arrived with checksum {own.checksum:08x}, "
+                f"but the sender's seal says {senders.pieces} with {senders.checksum:08x}",
+            )
+        self.complete = self._last
+
+    def _fits(self, segment: Segment) -> bool:
+        wanted: Counts = self._read.stop
+        if segment.last:
+            return segment.stop == wanted
+        return len(segment.stop) == len(wanted) and all(
+            low <= stop <= high
+            for low, stop, high in zip(self._reached, segment.stop, wanted, strict=True)
+        )

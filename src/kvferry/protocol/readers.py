@@ -1,0 +1,222 @@
+"""The receiver's state: readers, from the renewal of their lease to the end of their pull.
+
+A reader ends exactly once, by `Finish`, and never while a connection may write its blocks: an
+abort or a time-out during the read only asks for an `Interrupt`, and the end comes with
+`on_quiet`. The first failure stands, even if the read goes on to succeed.
+"""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from kvferry.errors import Failure, TransferError, UsageError
+from kvferry.protocol.messages import Counts, Notice, Read, Release, Renew
+from kvferry.protocol.tickets import Endpoint, Ticket
+
+_RENEWALS_PER_LEASE = 3
+_MIN_RENEWAL_S = 0.01
+
+
+class State(Enum):
+    RESERVED = auto()  # has no blocks yet
+    QUEUED = auto()  # waits for a connection
+    READING = auto()
+    STOPPING = auto()  # has failed, but its blocks may still be written
+    FINISHED = auto()
+
+
+class Event(Enum):
+    PULL = auto()
+    START = auto()
+    FAIL = auto()
+    RETRY = auto()
+    QUIET = auto()
+
+
+# What is missing here is the owner's mistake.
+TRANSITIONS = {
+    (State.RESERVED, Event.PULL): State.QUEUED,
+    (State.RESERVED, Event.FAIL): State.FINISHED,
+    (State.QUEUED, Event.START): State.READING,
+    (State.QUEUED, Event.FAIL): State.FINISHED,
+    (State.READING, Event.FAIL): State.STOPPING,
+    (State.READING, Event.RETRY): State.QUEUED,
+    (State.READING, Event.QUIET): State.FINISHED,
+    (State.STOPPING, Event.FAIL): State.STOPPING,
+    (State.STOPPING, Event.QUIET): State.FINISHED,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatch:
+    """Get a connection to the sender, then call `start`; if there is none to be had, `fail`."""
+
+    reader: str
+    sender: Endpoint
+
+
+@dataclass(frozen=True, slots=True)
+class Interrupt:
+    """Stop this reader's connection as soon as possible."""
+
+    reader: str
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """Nothing writes the reader's blocks any more."""
+
+    reader: str
+    error: TransferError | None
+
+
+@dataclass(frozen=True, slots=True)
+class Tell:
+    sender: Endpoint
+    notice: Notice
+
+
+Action = Dispatch | Interrupt | Finish | Tell
+
+
+@dataclass(frozen=True, slots=True)
+class Want:
+    """Which part of an offer to pull, and how long that may take."""
+
+    start: Counts
+    stop: Counts
+    tokens: int | None
+    timeout_s: float
+    # A pull that does not fit its offer is the caller's mistake, which it may want to correct.
+    keep_if_unfit: bool = False
+
+
+@dataclass(slots=True)
+class _Reader:
+    id: str
+    ticket: Ticket
+    sender: Endpoint
+    binding: bytes
+    deadline_s: float
+    renew_at_s: float = math.inf
+    state: State = State.RESERVED
+    want: Want | None = None
+    error: TransferError | None = None
+    retried: bool = False
+
+
+class ReaderTable:
+    """Call an event method, then carry out `take_actions()`. Call `on_tick` at `wake_at_s`."""
+
+    def __init__(self, max_hold_s: float, max_readers: int = 1 << 16) -> None:
+        self.wake_at_s = math.inf
+        self._max_hold_s, self._max_readers = max_hold_s, max_readers
+        self._readers: dict[str, _Reader] = {}
+        self._actions: list[Action] = []
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+    def take_actions(self) -> list[Action]:
+        actions, self._actions = self._actions, []
+        return actions
+
+    def reserve(self, id: str, ticket: Ticket, rank: int, binding: bytes, now_s: float) -> None:
+        if len(self._readers) >= self._max_readers:
+            error = TransferError(Failure.BUSY, f"{self._max_readers} pulls are open already")
+            self._actions.append(Finish(id, error))
+            return
+        # With fewer senders than ranks any of them will do: its layout names the difference.
+        sender = ticket.senders[rank % len(ticket.senders)]
+        reader = self._readers[id] = _Reader(id, ticket, sender, binding, now_s + self._max_hold_s)
+        self._plan_renewal(reader, now_s)
+
+    def pull(self, id: str, want: Want, now_s: float) -> None:
+        if (reader := self._readers.get(id)) is None:
+            return
+        self._move(reader, Event.PULL)
+        reader.want, reader.deadline_s = want, now_s + want.timeout_s
+        self.wake_at_s = min(self.wake_at_s, reader.deadline_s)
+        self._actions.append(Dispatch(id, reader.sender))
+
+    def start(self, id: str, now_s: float) -> Read | None:
+        """Return what to ask the sender, or None if the reader ended while it was queued."""
+        if (reader := self._readers.get(id)) is None:
+            return None
+        self._move(reader, Event.START)
+        want, ticket = reader.want, reader.ticket
+        assert want is not None
+        wait_ms = min(max(0, math.ceil((reader.deadline_s - now_s) * 1000)), 2**31)
+        return Read(
+            ticket.handoff,
+            reader.binding,
+            want.start,
+            want.stop,
+            want.tokens,
+            wait_ms,
+            ticket.early,
+        )
+
+    def fail(self, id: str, error: TransferError) -> None:
+        if (reader := self._readers.get(id)) is None or reader.error is not None:
+            return
+        reader.error = error
+        reader.deadline_s = reader.renew_at_s = math.inf
+        if self._move(reader, Event.FAIL) is State.STOPPING:
+            self._actions.append(Interrupt(id))
+
+    def on_quiet(self, id: str, error: TransferError | None) -> None:
+        """The connection has stopped writing. No error means that it has the whole proof."""
+        reader = self._readers[id]
+        broke_off = error is not None and error.code is Failure.INTERRUPTED
+        if broke_off and reader.state is State.READING and not reader.retried:
+            # If only the connection was lost, a second read succeeds. Else it learns the cause.
+            reader.retried = True
+            self._move(reader, Event.RETRY)
+            self._actions.append(Dispatch(id, reader.sender))
+            return
+        reader.error = reader.error or error
+        self._move(reader, Event.QUIET)
+
+    def close(self) -> None:
+        for id in list(self._readers):
+            self.fail(id, TransferError(Failure.CANCELLED, "the receiver is closing"))
+
+    def on_tick(self, now_s: float) -> None:
+        self.wake_at_s = math.inf
+        for reader in list(self._readers.values()):
+            if now_s >= reader.deadline_s:
+                self.fail(reader.id, self._timeout(reader))
+                continue
+            if now_s >= reader.renew_at_s:
+                notice = Renew(reader.ticket.handoff, reader.binding)
+                self._actions.append(Tell(reader.sender, notice))
+                self._plan_renewal(reader, now_s)
+            self.wake_at_s = min(self.wake_at_s, reader.deadline_s, reader.renew_at_s)
+
+    def _plan_renewal(self, reader: _Reader, now_s: float) -> None:
+        reader.renew_at_s = now_s + max(reader.ticket.lease_s / _RENEWALS_PER_LEASE, _MIN_RENEWAL_S)
+        self.wake_at_s = min(self.wake_at_s, reader.deadline_s, reader.renew_at_s)
+
+    def _timeout(self, reader: _Reader) -> TransferError:
+        if reader.want is None:
+            return TransferError(Failure.TIMEOUT, f"no pull began in {self._max_hold_s:g} s")
+        detail = f"the pull from {reader.sender} took over {reader.want.timeout_s:g} s"
+        return TransferError(Failure.TIMEOUT, detail)
+
+    def _move(self, reader: _Reader, event: Event) -> State:
+        if (reader.state, event) not in TRANSITIONS:
+            raise UsageError("this pull has begun already")
+        reader.state = TRANSITIONS[reader.state, event]
+        if reader.state is State.FINISHED:
+            self._finish(reader)
+        return reader.state
+
+    def _finish(self, reader: _Reader) -> None:
+        del self._readers[reader.id]
+        error, want = reader.error, reader.want
+        self._actions.append(Finish(reader.id, error))
+        if error and error.code in (Failure.LENGTH, Failure.LAYOUT) and want and want.keep_if_unfit:
+            return
+        release = Release(reader.ticket.handoff, reader.binding, reader.id, pulled=error is None)
+        self._actions.append(Tell(reader.sender, release))

@@ -1,0 +1,7 @@
+"""Runs the protocol over real sockets, threads and memory."""
+
+from kvferry.transfer.canceller import Canceller
+from kvferry.transfer.receiver import Pull, Pulled, Receiver
+from kvferry.transfer.sender import Offer, Sender
+
+__all__ = ["Canceller", "Offer", "Pull", "Pulled", "Receiver", "Sender"]

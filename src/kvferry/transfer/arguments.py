@@ -1,0 +1,33 @@
+"""Checks on what callers pass to both `Sender` and `Receiver`."""
+
+import numbers
+
+from kvferry.errors import KVFerryError, UsageError
+from kvferry.protocol.messages import MAX_BINDING_BYTES
+
+LEASE_S = 30.0
+MAX_HOLD_S = 300.0
+PULL_TIMEOUT_S = 30.0
+
+_MAX_SECONDS = 7 * 24 * 3600
+_MAX_COUNT = 2**30
+
+
+def check_binding(binding: object) -> bytes:
+    if not isinstance(binding, bytes) or not 0 < len(binding) <= MAX_BINDING_BYTES:
+        raise UsageError(f"binding must be 1 to {MAX_BINDING_BYTES} bytes, such as a digest")
+    return binding
+
+
+def check_seconds(name: str, value: object, error: type[KVFerryError] = UsageError) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise error(f"{name} must be a number of seconds, not {value!r:.80}")
+    if not 0 < float(value) <= _MAX_SECONDS:
+        raise error(f"{name} must be above 0 and at most {_MAX_SECONDS} (a week), not {value}")
+    return float(value)
+
+
+def check_count(name: str, value: object) -> int:
+    if not isinstance(value, numbers.Integral) or not 0 <= int(value) <= _MAX_COUNT:
+        raise UsageError(f"{name} must be an integer from 0 to {_MAX_COUNT}, not {value!r:.80}")
+    return int(value)

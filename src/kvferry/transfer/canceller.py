@@ -1,0 +1,59 @@
+"""Notices to senders, sent in the background. One that is lost costs a lease, never a block."""
+
+import logging
+from functools import partial
+from typing import Self
+
+from kvferry.errors import TransferError
+from kvferry.protocol import tickets
+from kvferry.protocol.messages import Cancel, Notice
+from kvferry.transfer.lanes import Lanes
+from kvferry.transfer.link import Link
+from kvferry.transfer.secret import Secret, load_secret
+
+logger = logging.getLogger(__name__)
+
+
+class Courier(Lanes[Notice]):
+    """Has connections of its own, so that a notice never waits behind a pull."""
+
+    def __init__(self, secret: Secret) -> None:
+        super().__init__("kvferry-notices", 1, partial(Link, secret=secret), _deliver)
+        self._key = secret.key
+
+    def cancel(self, ticket: str) -> None:
+        try:
+            parsed = tickets.verify(ticket, self._key)
+        except TransferError as error:
+            logger.warning("cannot cancel a handoff: %s", error)
+            return
+        for sender in parsed.senders:
+            self.submit(sender, Cancel(parsed.handoff))
+
+
+class Canceller:
+    """Cancels handoffs for a process that has no cache, such as a router."""
+
+    def __init__(self, secret: str | bytes | None = None) -> None:
+        self._courier = Courier(load_secret(secret))
+
+    def cancel(self, ticket: str) -> None:
+        """Drop every claim of the ticket's handoff. Never blocks, never raises."""
+        self._courier.cancel(ticket)
+
+    def close(self) -> None:
+        self._courier.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _deliver(link: Link, notice: Notice) -> None:
+    try:
+        link.open().send(notice)
+    except (OSError, TransferError) as error:
+        logger.debug("a notice to %s was lost: %s", link.sender, error)
+        link.close()

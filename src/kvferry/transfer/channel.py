@@ -1,0 +1,74 @@
+"""A TCP connection that carries messages."""
+
+import contextlib
+import socket
+import time
+from typing import TypeVar
+
+from kvferry.errors import Failure, TransferError
+from kvferry.protocol import frames
+from kvferry.protocol.messages import Message, Refusal
+
+M = TypeVar("M", bound=Message)
+
+HANDSHAKE_S = 5.0
+
+_OPTIONS = (
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    # A host that vanishes says nothing. These end its connections within about a minute.
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
+    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000),
+)
+
+
+class Channel:
+    """Begins with a deadline and small frames, until `trust`. Socket errors pass as OSError."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self._parser = frames.FrameParser()
+        self._deadline_s: float | None = time.monotonic() + HANDSHAKE_S
+        for option in _OPTIONS:
+            sock.setsockopt(*option)
+
+    def allow_large_frames(self) -> None:
+        self._parser.limit_bytes = frames.MAX_FRAME_BYTES
+
+    def trust(self) -> None:
+        # A socket with a time-out polls before each call, and so takes the GIL twice as often.
+        # From here on, whoever owns the deadline ends a wait by `interrupt`.
+        self._deadline_s = None
+        self.socket.settimeout(None)
+        self.allow_large_frames()
+
+    def send(self, message: Message) -> None:
+        self.socket.sendall(frames.encode(message), socket.MSG_NOSIGNAL)
+
+    def receive(self) -> Message:
+        while True:
+            if self._deadline_s is not None:
+                self.socket.settimeout(max(self._deadline_s - time.monotonic(), 1e-6))
+            if not (data := self.socket.recv(self._parser.wanted_bytes)):
+                raise ConnectionResetError("the peer closed the connection")
+            if (message := self._parser.feed(data)) is not None:
+                return message
+
+    def expect(self, kind: type[M]) -> M:
+        message = self.receive()
+        if isinstance(message, Refusal):
+            raise message.error()
+        if not isinstance(message, kind):
+            got = type(message).__name__
+            raise TransferError(Failure.PROTOCOL, f"expected {kind.__name__}, but got {got}")
+        return message
+
+    def interrupt(self) -> None:
+        """Wake whatever waits on this connection. Any thread may call it."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()  # a forked child may hold the socket too
+        self.socket.close()

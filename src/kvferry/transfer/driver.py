@@ -1,0 +1,81 @@
+"""Runs one of the protocol's tables: the only lock, and the only timer, that its state has."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Generic, Protocol, TypeVar
+
+A = TypeVar("A")
+A_co = TypeVar("A_co", covariant=True)
+
+# A tick looks at the whole table, so deadlines that lie close together share one.
+_MIN_TICK_GAP_S = 0.01
+
+Later = Callable[[], None]
+
+
+class Table(Protocol[A_co]):
+    wake_at_s: float
+
+    def take_actions(self) -> Sequence[A_co]: ...
+
+    def on_tick(self, now_s: float) -> None: ...
+
+
+class Driver(Generic[A]):
+    """`with driver as now_s:` guards the table; on leaving, its actions are carried out.
+
+    `act` runs under the lock, so actions keep their order, and must not block. What may run a
+    user's callback or wait for a socket it returns as a function, to be called after the lock.
+    """
+
+    def __init__(self, table: Table[A], act: Callable[[A], Later | None], name: str) -> None:
+        self._table, self._act = table, act
+        self._lock = threading.Lock()
+        self._changed = threading.Event()
+        self._sleeps_until_s = math.inf
+        self._closed = False
+        self._thread = threading.Thread(target=self._keep_time, name=name, daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> float:
+        self._lock.acquire()
+        return time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            later = [self._act(action) for action in self._table.take_actions()]
+            if self._table.wake_at_s < self._sleeps_until_s:
+                self._sleeps_until_s = self._table.wake_at_s
+                self._changed.set()
+        finally:
+            self._lock.release()
+        for call in later:
+            if call is not None:
+                call()
+
+    def close(self) -> None:
+        self._closed = True
+        self._changed.set()
+        join([self._thread])
+
+    def _keep_time(self) -> None:
+        while True:
+            self._changed.clear()
+            if self._closed:
+                return
+            with self as now_s:
+                if now_s >= self._table.wake_at_s:
+                    self._table.on_tick(now_s)
+                self._sleeps_until_s = self._table.wake_at_s
+                wait_s = max(self._sleeps_until_s - now_s, _MIN_TICK_GAP_S)
+            self._changed.wait(None if wait_s == math.inf else wait_s)
+
+
+def join(threads: Sequence[threading.Thread], timeout_s: float | None = None) -> None:
+    """Wait for threads, though not for this one: a future's callback may close its owner."""
+    deadline_s = time.monotonic() + (timeout_s or 0)
+    for thread in threads:
+        if thread is not threading.current_thread():
+            thread.join(None if timeout_s is None else max(deadline_s - time.monotonic(), 0))

@@ -1,0 +1,124 @@
+"""Threads that work through jobs for each sender, each thread over a link of its own.
+
+A sender that is slow or frozen holds up only its own lanes. A lane that has been idle for a while
+ends and closes its link, so a sender that has left is forgotten.
+"""
+
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from kvferry.protocol.tickets import Endpoint
+from kvferry.transfer.driver import join
+from kvferry.transfer.link import Link
+
+logger = logging.getLogger(__name__)
+
+J = TypeVar("J")
+
+IDLE_S = 60.0
+MAX_BACKLOG = 1 << 16
+_CLOSING_S = 2.0
+
+
+@dataclass
+class _Peer(Generic[J]):
+    lanes: int = 0
+    backlog: deque[J] = field(default_factory=deque)
+    idle: list["queue.SimpleQueue[J | None]"] = field(default_factory=list)  # their mailboxes
+
+
+class Lanes(Generic[J]):
+    def __init__(
+        self,
+        name: str,
+        width: int,
+        link_to: Callable[[Endpoint], Link],
+        work: Callable[[Link, J], None],
+    ) -> None:
+        self._name, self._width, self._link_to, self._work = name, width, link_to, work
+        self._lock = threading.Lock()
+        self._peers: dict[Endpoint, _Peer[J]] = {}
+        self._links: dict[threading.Thread, Link] = {}
+        self._closed = False
+
+    def submit(self, sender: Endpoint, job: J) -> bool:
+        """Never blocks. False if there is no room for the job."""
+        with self._lock:
+            if self._closed:
+                return False
+            peer = self._peers.get(sender) or _Peer()
+            if peer.idle:
+                peer.idle.pop().put(job)  # the lane used last, so that the others can retire
+            elif peer.lanes < self._width and self._start(sender, peer, job):
+                self._peers[sender] = peer
+            elif peer.lanes and len(peer.backlog) < MAX_BACKLOG:
+                peer.backlog.append(job)
+            else:
+                return False
+            return True
+
+    def close(self) -> None:
+        """Give the jobs that are left a moment, then cut their links."""
+        with self._lock:
+            self._closed = True
+            links = dict(self._links)
+            for peer in self._peers.values():
+                for mailbox in peer.idle:
+                    mailbox.put(None)
+        join(list(links), _CLOSING_S)
+        with self._lock:
+            for peer in self._peers.values():
+                peer.backlog.clear()
+            for link in self._links.values():
+                link.interrupt()
+
+    def _start(self, sender: Endpoint, peer: _Peer[J], job: J) -> bool:
+        link = self._link_to(sender)
+        thread = threading.Thread(
+            target=self._run, args=(link, peer, job), name=self._name, daemon=True
+        )
+        try:
+            thread.start()
+        except RuntimeError:  # the process is out of threads
+            return False
+        peer.lanes += 1
+        self._links[thread] = link
+        return True
+
+    def _run(self, link: Link, peer: _Peer[J], job: J | None) -> None:
+        mailbox: queue.SimpleQueue[J | None] = queue.SimpleQueue()
+        while job is not None:
+            try:
+                self._work(link, job)
+            except Exception:
+                logger.exception("a job for %s failed unexpectedly", link.sender)
+                link.close()
+            job = self._next(link, peer, mailbox)
+
+    def _next(self, link: Link, peer: _Peer[J], mailbox: "queue.SimpleQueue[J | None]") -> J | None:
+        with self._lock:
+            if peer.backlog:
+                return peer.backlog.popleft()
+            peer.idle.append(mailbox)
+            if self._closed:
+                mailbox.put(None)
+        try:
+            if (job := mailbox.get(timeout=IDLE_S)) is not None:
+                return job
+        except queue.Empty:
+            pass
+        with self._lock:
+            if mailbox not in peer.idle:
+                return mailbox.get()  # a job came just as the wait ended
+            peer.idle.remove(mailbox)
+            peer.lanes -= 1
+            if not peer.lanes:
+                del self._peers[link.sender]
+            del self._links[threading.current_thread()]
+            link.close()
+        return None

@@ -1,0 +1,108 @@
+"""The receiver's end of one connection, dialled when it is first needed and then kept."""
+
+import os
+import socket
+from collections.abc import Sequence
+from functools import partial
+
+from kvferry.errors import Failure, TransferError
+from kvferry.layout import Layout
+from kvferry.protocol import handshake
+from kvferry.protocol.messages import Challenge, Details, Use, Welcome
+from kvferry.protocol.tickets import Endpoint
+from kvferry.transfer.channel import HANDSHAKE_S, Channel
+from kvferry.transfer.secret import VARIABLE, Secret
+from kvferry.transport import TRANSPORTS, Wire
+
+
+class Link:
+    """With no `layout`, it carries notices only: a claim can be released whatever the layouts."""
+
+    def __init__(
+        self,
+        sender: Endpoint,
+        secret: Secret,
+        layout: Layout | None = None,
+        transports: Sequence[str] = (),
+    ) -> None:
+        self.sender = sender
+        self.channel: Channel | None = None
+        self.wire: Wire | None = None
+        self.transport = ""
+        self._secret, self._layout, self._transports = secret, layout, transports
+
+    def open(self) -> Channel:
+        if self.channel is not None and _is_silent(self.channel):
+            return self.channel
+        self.close()
+        if not self._secret.permits(self.sender.host):
+            detail = f"dialling {self.sender} needs a secret: set {VARIABLE}"
+            raise TransferError(Failure.UNAUTHORIZED, detail)
+        try:
+            return self._dial()
+        except (OSError, UnicodeError) as error:
+            self.close()
+            detail = f"cannot connect to {self.sender}: {error}"
+            raise TransferError(Failure.UNREACHABLE, detail) from error
+        except TransferError:
+            self.close()
+            raise
+
+    def interrupt(self) -> None:
+        if (channel := self.channel) is not None:
+            channel.interrupt()
+
+    def close(self) -> None:
+        channel, wire, self.channel, self.wire = self.channel, self.wire, None, None
+        if wire is not None:
+            wire.close()
+        if channel is not None:
+            channel.close()
+
+    def _dial(self) -> Channel:
+        address, key = (self.sender.host, self.sender.port), self._secret.key
+        channel = self.channel = Channel(socket.create_connection(address, HANDSHAKE_S))
+        asked = channel.expect(Challenge)
+        answer = handshake.hello(key, asked, os.urandom(16))
+        channel.send(answer)
+        channel.allow_large_frames()
+        welcome = channel.expect(Welcome)
+        handshake.check_welcome(key, asked, answer, welcome, self.sender.epoch)
+        if self._layout is not None:
+            self._layout.check_senders(welcome.layout)
+            self._choose_transport(channel)
+        channel.trust()
+        return channel
+
+    def _choose_transport(self, channel: Channel) -> None:
+        problems = []
+        for name in self._transports:
+            try:
+                self.wire = TRANSPORTS[name].dial(channel.socket, partial(_ask, channel, name))
+            except (ConnectionError, TimeoutError):
+                raise
+            except OSError as error:
+                problems.append(f"{name}: {error}")
+            else:
+                self.transport = name
+                return
+        raise TransferError(Failure.TRANSPORT, f"none reaches {self.sender}; {'; '.join(problems)}")
+
+
+def _ask(channel: Channel, transport: str, details: Details) -> Details:
+    channel.send(Use(transport, details))
+    try:
+        return channel.expect(Use).details
+    except TransferError as error:
+        if error.code is Failure.TRANSPORT:
+            raise OSError(error.detail) from None
+        raise
+
+
+def _is_silent(channel: Channel) -> bool:
+    """A sender says nothing unasked, so anything to read means that it has hung up."""
+    try:
+        channel.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,0 +1,108 @@
+"""The sender's port: a bounded number of connections, each with a thread of its own."""
+
+import contextlib
+import errno
+import logging
+import socket
+import threading
+from collections.abc import Callable
+
+from kvferry.errors import ConfigError, Failure, TransferError
+from kvferry.protocol.messages import Refusal
+from kvferry.transfer.channel import Channel
+from kvferry.transfer.driver import join
+
+logger = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 4096
+MAX_STRANGERS = 256  # connections that have not proved the secret yet
+
+
+class Listener:
+    """`serve` runs a connection, and calls its second argument once the peer is known."""
+
+    def __init__(
+        self, host: str, port: int, serve: Callable[[Channel, Callable[[], None]], None]
+    ) -> None:
+        try:
+            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            self._socket = socket.create_server(address[:2], family=family, backlog=1024)
+        except (OSError, OverflowError, UnicodeError) as error:
+            raise ConfigError(f"cannot listen on {host!r}, port {port}: {error}") from error
+        self.address: str = self._socket.getsockname()[0]
+        self.port: int = self._socket.getsockname()[1]
+        self._serve = serve
+        self._lock = threading.Lock()
+        self._threads: dict[Channel, threading.Thread] = {}
+        self._strangers: dict[Channel, None] = {}  # the oldest first
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._accept, name="kvferry-accept", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        """Returns when no connection's thread runs any more."""
+        self._closed.set()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        if self._thread.is_alive():
+            self._thread.join()
+        self._socket.close()
+        with self._lock:
+            threads = list(self._threads.values())
+            for channel in self._threads:
+                channel.interrupt()
+        join(threads)
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._admit(Channel(self._socket.accept()[0]))
+            except (OSError, RuntimeError) as error:
+                if not self._closed.is_set() and getattr(error, "errno", 0) != errno.ECONNABORTED:
+                    logger.warning("cannot accept a connection: %s", error)
+                    self._closed.wait(0.5)  # out of files or threads: let some end
+
+    def _admit(self, channel: Channel) -> None:
+        with self._lock:
+            if len(self._strangers) >= MAX_STRANGERS:
+                # The oldest goes rather than the newest, so silent strangers cannot bar the door.
+                oldest = next(iter(self._strangers))
+                del self._strangers[oldest]
+                oldest.interrupt()
+            if len(self._threads) >= MAX_CONNECTIONS:
+                detail = f"the sender has {MAX_CONNECTIONS} connections already"
+                _turn_away(channel, TransferError(Failure.BUSY, detail))
+                return
+            thread = threading.Thread(
+                target=self._run, args=(channel,), name="kvferry-serve", daemon=True
+            )
+            thread.start()
+            self._threads[channel] = thread
+            self._strangers[channel] = None
+
+    def _run(self, channel: Channel) -> None:
+        try:
+            self._serve(channel, lambda: self._recognize(channel))
+        except TransferError as error:
+            logger.info("refused a connection: %s", error)
+            _turn_away(channel, error)
+        except OSError as error:
+            logger.debug("a connection ended: %s", error)
+        finally:
+            with self._lock:
+                del self._threads[channel]
+                self._strangers.pop(channel, None)
+                channel.close()
+
+    def _recognize(self, channel: Channel) -> None:
+        with self._lock:
+            self._strangers.pop(channel, None)
+
+
+def _turn_away(channel: Channel, error: TransferError) -> None:
+    with contextlib.suppress(OSError):
+        channel.socket.setblocking(False)
+        channel.send(Refusal.of(error))
+    channel.interrupt()

@@ -1,0 +1,237 @@
+"""`Receiver`: pulls offers into its own blocks."""
+
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from kvferry.errors import ConfigError, Failure, TransferError, UsageError
+from kvferry.layout import Blocks, Cache
+from kvferry.protocol import tickets
+from kvferry.protocol.ids import new_id
+from kvferry.protocol.proof import seed
+from kvferry.protocol.readers import Action, Dispatch, Finish, Interrupt, ReaderTable, Want
+from kvferry.transfer import arguments, gil
+from kvferry.transfer.canceller import Courier
+from kvferry.transfer.driver import Driver, Later
+from kvferry.transfer.lanes import Lanes
+from kvferry.transfer.link import Link
+from kvferry.transfer.memory import memory_of
+from kvferry.transfer.reading import read_into
+from kvferry.transfer.secret import load_secret
+from kvferry.transport import Flow, candidates
+
+LINKS_PER_SENDER = 4
+
+
+@dataclass(frozen=True)
+class Pulled:
+    size_bytes: int
+    seconds: float
+    transport: str
+
+
+class Pull(Future[Pulled]):
+    """Done means quiet: in success or failure, nothing writes the blocks any more."""
+
+    def __init__(self, receiver: "Receiver") -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._receiver = receiver
+        self._id = new_id()
+        self._blocks: list[list[int]] = []
+        self._began_s = 0.0
+        self._reading: tuple[Link, Flow] | None = None
+
+    def into(
+        self,
+        blocks: Blocks,
+        *,
+        skip: int | Sequence[int] = 0,
+        tokens: int | None = None,
+        timeout_s: float = arguments.PULL_TIMEOUT_S,
+    ) -> None:
+        """Begin a pull from `Receiver.reserve`. The arguments are those of `Receiver.pull`."""
+        receiver = self._receiver
+        checked, want = receiver._want(blocks, skip, tokens, timeout_s, keep_if_unfit=False)
+        with receiver._driver as now_s:
+            receiver._check_unused(checked)
+            receiver._begin(self, checked, want, now_s)
+
+    def cancel(self) -> bool:
+        """Give up. The pull then fails as `cancelled`, once it is quiet; so this returns False."""
+        self._receiver._fail(self, TransferError(Failure.CANCELLED, "the pull was cancelled"))
+        return False
+
+
+class Receiver:
+    """Fills the blocks of `layers` (name -> array or tensor whose first axis is the block)."""
+
+    def __init__(
+        self,
+        layers: Mapping[str, Any],
+        *,
+        secret: str | bytes | None = None,
+        transport: str = "auto",
+        max_hold_s: float = arguments.MAX_HOLD_S,
+        rank: int = 0,
+        groups: Sequence[Sequence[str]] | None = None,
+        traits: Mapping[str, object] | None = None,
+    ) -> None:
+        self._cache = Cache(layers, groups, traits)
+        if frozen := [view.layer.name for view in self._cache.views if not view.writable]:
+            raise ConfigError(f"layer {frozen[0]!r} is read-only")
+        self._memory = memory_of(self._cache)
+        self._secret = load_secret(secret)
+        self._rank = arguments.check_count("rank", rank)
+        link_to = partial(
+            Link, secret=self._secret, layout=self._cache.layout, transports=candidates(transport)
+        )
+        self._table = ReaderTable(arguments.check_seconds("max_hold_s", max_hold_s, ConfigError))
+        self._closed = False
+        self._pulls: dict[str, Pull] = {}
+        self._in_use: list[set[int]] = [set() for _ in self._cache.groups]
+        self._lanes: Lanes[Pull] = Lanes("kvferry-pull", LINKS_PER_SENDER, link_to, self._run)
+        self._courier = Courier(self._secret)
+        self._driver = Driver(self._table, self._act, "kvferry-deadlines")
+        gil.hasten(self)
+
+    def pull(
+        self,
+        ticket: str,
+        blocks: Blocks,
+        *,
+        binding: bytes,
+        timeout_s: float = arguments.PULL_TIMEOUT_S,
+        skip: int | Sequence[int] = 0,
+        tokens: int | None = None,
+    ) -> Pull:
+        """Copy an offer, less its first `skip` blocks, into `blocks`. It must fit exactly.
+
+        Wrong arguments raise UsageError here. Everything else is the pull's TransferError.
+        """
+        checked, want = self._want(blocks, skip, tokens, timeout_s, keep_if_unfit=True)
+        return self._reserve(ticket, binding, (checked, want))
+
+    def reserve(self, ticket: str, *, binding: bytes) -> Pull:
+        """Keep an offer's lease alive until there are blocks for it: see `Pull.into`."""
+        return self._reserve(ticket, binding, None)
+
+    def cancel(self, ticket: str) -> None:
+        """Drop every claim of the ticket's handoff, in the background."""
+        self._courier.cancel(ticket)
+
+    def close(self) -> None:
+        """Cancel every pull. Returns when nothing writes the cache any more."""
+        with self._driver:
+            self._closed = True
+            pulls = list(self._pulls.values())
+            self._table.close()
+        for pull in pulls:
+            pull.exception()
+        self._lanes.close()
+        self._courier.close()
+        self._driver.close()
+        gil.relax(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _want(
+        self, blocks: Blocks, skip: Any, tokens: int | None, timeout_s: float, keep_if_unfit: bool
+    ) -> tuple[list[list[int]], Want]:
+        checked = self._cache.check(blocks)
+        skips = skip if isinstance(skip, Sequence) else [skip] * len(checked)
+        if len(skips) != len(checked):
+            raise UsageError(f"skip has {len(skips)} numbers for {len(checked)} cache groups")
+        start = tuple(arguments.check_count("skip", count) for count in skips)
+        stop = tuple(first + len(ids) for first, ids in zip(start, checked, strict=True))
+        tokens = None if tokens is None else arguments.check_count("tokens", tokens)
+        timeout_s = arguments.check_seconds("timeout_s", timeout_s)
+        return checked, Want(start, stop, tokens, timeout_s, keep_if_unfit)
+
+    def _reserve(
+        self, ticket: str, binding: bytes, target: tuple[list[list[int]], Want] | None
+    ) -> Pull:
+        arguments.check_binding(binding)
+        pull = Pull(self)
+        try:
+            parsed = tickets.verify(ticket, self._secret.key)
+        except TransferError as error:
+            pull.set_exception(error)
+            return pull
+        with self._driver as now_s:
+            if self._closed:
+                raise UsageError("this receiver is closed")
+            if target is not None:
+                self._check_unused(target[0])
+            self._pulls[pull._id] = pull
+            self._table.reserve(pull._id, parsed, self._rank, binding, now_s)
+            if target is not None:
+                self._begin(pull, *target, now_s)
+        return pull
+
+    def _check_unused(self, blocks: list[list[int]]) -> None:
+        for in_use, ids in zip(self._in_use, blocks, strict=True):
+            if not in_use.isdisjoint(ids):
+                block = min(in_use.intersection(ids))
+                raise UsageError(f"block id {block} is the target of a pull that is not done")
+
+    def _begin(self, pull: Pull, blocks: list[list[int]], want: Want, now_s: float) -> None:
+        if pull._id in self._pulls:
+            self._table.pull(pull._id, want, now_s)
+            pull._blocks, pull._began_s = blocks, now_s
+            for in_use, ids in zip(self._in_use, blocks, strict=True):
+                in_use.update(ids)
+
+    def _fail(self, pull: Pull, error: TransferError) -> None:
+        with self._driver:
+            self._table.fail(pull._id, error)
+
+    def _run(self, link: Link, pull: Pull) -> None:
+        if pull.done():
+            return
+        try:
+            link.open()
+        except TransferError as error:
+            self._fail(pull, error)
+            return
+        with self._driver as now_s:
+            if (read := self._table.start(pull._id, now_s)) is None:
+                return
+            flow = Flow(seed(read), read.wait_ms / 1000)
+            pull._reading = link, flow
+        failure = read_into(self._memory, pull._blocks, link, read, flow)
+        with self._driver:
+            self._table.on_quiet(pull._id, failure)
+
+    def _act(self, action: Action) -> Later | None:
+        if isinstance(action, Finish):
+            return self._finish(self._pulls.pop(action.reader), action.error)
+        if isinstance(action, Dispatch):
+            pull = self._pulls[action.reader]
+            if not self._lanes.submit(action.sender, pull):
+                error = TransferError(Failure.BUSY, f"no room for a pull from {action.sender}")
+                return partial(self._fail, pull, error)
+        elif isinstance(action, Interrupt):
+            reading = self._pulls[action.reader]._reading
+            assert reading is not None
+            reading[1].stop()
+            reading[0].interrupt()
+        else:
+            self._courier.submit(action.sender, action.notice)
+        return None
+
+    def _finish(self, pull: Pull, error: TransferError | None) -> Later:
+        for in_use, ids in zip(self._in_use, pull._blocks, strict=False):
+            in_use.difference_update(ids)
+        if error is not None:
+            return partial(pull.set_exception, error)
+        assert pull._reading is not None
+        size_bytes, seconds = self._cache.size_bytes(pull._blocks), time.monotonic() - pull._began_s
+        return partial(pull.set_result, Pulled(size_bytes, seconds, pull._reading[0].transport))

@@ -1,0 +1,178 @@
+"""`Sender`: holds blocks for a reader, and says when they may change again."""
+
+import ipaddress
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Self
+
+from kvferry.errors import ConfigError, UsageError
+from kvferry.layout import Blocks, Cache
+from kvferry.protocol import tickets
+from kvferry.protocol.ids import is_id, new_id
+from kvferry.protocol.offers import Action, Ending, Free, Interrupt, OfferTable
+from kvferry.protocol.tickets import Endpoint, Ticket
+from kvferry.transfer import arguments, gil
+from kvferry.transfer.channel import Channel
+from kvferry.transfer.driver import Driver, Later
+from kvferry.transfer.listener import Listener
+from kvferry.transfer.memory import memory_of
+from kvferry.transfer.secret import VARIABLE, load_secret
+from kvferry.transfer.session import Session, Source
+
+
+class Offer:
+    """Blocks that must stay unchanged until `released` is done. Its result says why they are."""
+
+    def __init__(self, sender: "Sender", handoff: str) -> None:
+        self.handoff = handoff
+        self.released: Future[Ending] = Future()
+        self.released.set_running_or_notify_cancel()  # only the sender may end it
+        self._sender = sender
+
+    @property
+    def ticket(self) -> str:
+        return self._sender.ticket(self.handoff)
+
+    def fill(self, blocks: Blocks, *, last: bool = True, tokens: int | None = None) -> None:
+        """Add blocks to an offer from `Sender.open`. A reader that waits gets them at once."""
+        self._sender._fill(self, blocks, last, tokens)
+
+    def withdraw(self) -> None:
+        """End the offer, and any read of it. The blocks are still held until `released`."""
+        self._sender._withdraw(self)
+
+
+class Sender:
+    """Serves the blocks of `layers` (name -> array or tensor whose first axis is the block)."""
+
+    def __init__(
+        self,
+        layers: Mapping[str, Any],
+        *,
+        secret: str | bytes | None = None,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        lease_s: float = arguments.LEASE_S,
+        max_hold_s: float = arguments.MAX_HOLD_S,
+        groups: Sequence[Sequence[str]] | None = None,
+        traits: Mapping[str, object] | None = None,
+    ) -> None:
+        self._cache = Cache(layers, groups, traits)
+        memory = memory_of(self._cache)
+        self._lease_s = arguments.check_seconds("lease_s", lease_s, ConfigError)
+        max_hold_s = arguments.check_seconds("max_hold_s", max_hold_s, ConfigError)
+        self._secret = load_secret(secret)
+        self._check_host(host)
+        self._listener = Listener(host, port, self._serve)
+        self.endpoint = Endpoint(self._listener.address, self._listener.port, new_id())
+        self._closed = False
+        self._table: OfferTable[Offer, Session] = OfferTable(lease_s, max(lease_s, max_hold_s))
+        self._driver = Driver(self._table, _act, "kvferry-leases")
+        self._source = Source(
+            key=self._secret.key,
+            epoch=self.endpoint.epoch,
+            layout=self._cache.layout.encode(),
+            memory=memory,
+            stall_s=self._lease_s,
+            table=self._table,
+            driver=self._driver,
+        )
+        gil.hasten(self)
+        self._listener.start()
+
+    def offer(
+        self,
+        blocks: Blocks,
+        *,
+        binding: bytes,
+        handoff: str | None = None,
+        tokens: int | None = None,
+    ) -> Offer:
+        """Hold `blocks` for one reader with the same `binding`, a digest of what produced them."""
+        checked = self._cache.check(blocks)
+        tokens = None if tokens is None else arguments.check_count("tokens", tokens)
+        return self._open(binding, handoff, checked, tokens)
+
+    def open(self, *, binding: bytes, handoff: str | None = None) -> Offer:
+        """Begin an offer whose blocks come later, by `Offer.fill`."""
+        return self._open(binding, handoff, None, None)
+
+    def ticket(self, handoff: str, *, early: bool = False) -> str:
+        """Sign a ticket. The reader of an early one waits for an offer that does not exist yet."""
+        ticket = Ticket(_check_handoff(handoff), (self.endpoint,), self._lease_s, early)
+        return tickets.sign(ticket, self._secret.key)
+
+    def close(self) -> None:
+        """Withdraw every offer. Returns when nothing reads the cache any more."""
+        with self._driver:
+            self._closed = True
+            self._table.close()
+        self._listener.close()
+        self._driver.close()
+        gil.relax(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(
+        self,
+        binding: bytes,
+        handoff: str | None,
+        blocks: list[list[int]] | None,
+        tokens: int | None,
+    ) -> Offer:
+        arguments.check_binding(binding)
+        offer = Offer(self, new_id() if handoff is None else _check_handoff(handoff))
+        with self._driver as now_s:
+            if self._closed:
+                raise UsageError("this sender is closed")
+            self._table.open(offer, offer.handoff, binding, len(self._cache.groups), now_s)
+            if blocks is not None:
+                self._table.fill(offer, blocks, tokens, True, now_s)
+        return offer
+
+    def _fill(self, offer: Offer, blocks: Blocks, last: bool, tokens: int | None) -> None:
+        checked = self._cache.check(blocks, allow_empty=True)
+        tokens = None if tokens is None else arguments.check_count("tokens", tokens)
+        with self._driver as now_s:
+            self._table.fill(offer, checked, tokens, last, now_s)
+
+    def _withdraw(self, offer: Offer) -> None:
+        with self._driver:
+            self._table.withdraw(offer)
+
+    def _serve(self, channel: Channel, recognize: Callable[[], None]) -> None:
+        Session(channel, self._source).run(recognize)
+
+    def _check_host(self, host: str) -> None:
+        if not isinstance(host, str) or _is_wildcard(host):
+            raise ConfigError(f"host goes into tickets, so it must be one address, not {host!r}")
+        if not self._secret.permits(host):
+            raise ConfigError(f"listening on {host!r} needs a secret: set {VARIABLE}")
+
+
+def _act(action: Action[Session, Offer]) -> Later | None:
+    if isinstance(action, Free):
+        return partial(action.offer.released.set_result, action.ending)
+    if isinstance(action, Interrupt):
+        action.read.interrupt()
+    else:
+        action.read.mailbox.put(action)
+    return None
+
+
+def _check_handoff(handoff: object) -> str:
+    if not is_id(handoff):
+        raise UsageError(f"a handoff id is 32 lower-case hex digits, not {handoff!r:.80}")
+    return handoff
+
+
+def _is_wildcard(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return not host

@@ -1,0 +1,22 @@
+from typing import Any
+
+RING_HEADER_BYTES: int
+
+def send(
+    socket: int,
+    ring: Any,
+    spans: Any,
+    blocks: Any,
+    flow: Any,
+    stall_ms: int,
+    seal: bool,
+    head: bytes,
+    /,
+) -> tuple[int, int]: ...
+def receive(
+    socket: int, ring: Any, spans: Any, blocks: Any, flow: Any, stall_ms: int, seal: bool, /
+) -> tuple[int, int]: ...
+def crc32c(
+    kernel: str, source: Any, value: int, target: Any = ..., stream: bool = ..., /
+) -> int: ...
+def kernels() -> list[str]: ...

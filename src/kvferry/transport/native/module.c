@@ -1,0 +1,156 @@
+/* The Python face of the data path. A whole plan moves in one call, without the GIL. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <errno.h>
+#include <string.h>
+
+#include "wire.h"
+
+/* Closes a segment on the stream. It fills a cache line, which keeps the ring aligned. */
+typedef struct {
+    char mark[8];
+    uint32_t pieces, checksum;
+    char unused[48];
+} Seal;
+
+static const char SEAL_MARK[8] = "KVF-HELD";
+
+typedef int (*Move)(const Wire *, Cursor *, Flow *, bool);
+
+typedef struct {
+    Py_buffer ring, spans, blocks, flow, head;
+    int seal;
+    Wire wire;
+    Cursor cursor;
+} Call;
+
+static int move_framing(Move move, const Call *call, void *bytes, size_t size) {
+    const Span span = {(int64_t)(uintptr_t)bytes, 0, (int64_t)size, 1, 0, 0, size > 0};
+    const int64_t block = 0;
+    Cursor cursor = cursor_over(&span, 1, &block);
+    return move(&call->wire, &cursor, call->flow.buf, false);
+}
+
+static int run_send(Call *call, Seal *seal) {
+    Move move = call->wire.ring ? ring_send : socket_send;
+    Flow *flow = call->flow.buf;
+    int error = move_framing(socket_send, call, call->head.buf, (size_t)call->head.len);
+    if (!error) error = move(&call->wire, &call->cursor, flow, true);
+    if (error || !call->seal) return error;
+    /* Every move first looks at the stop flag. So the seal leaves only if the offer was still held
+     * after the last byte had been read. */
+    memcpy(seal->mark, SEAL_MARK, sizeof SEAL_MARK);
+    seal->pieces = flow->pieces;
+    seal->checksum = flow->checksum;
+    return move_framing(move, call, seal, sizeof *seal);
+}
+
+static int run_receive(Call *call, Seal *seal) {
+    Move move = call->wire.ring ? ring_receive : socket_receive;
+    int error = move(&call->wire, &call->cursor, call->flow.buf, true);
+    if (error || !call->seal) return error;
+    error = move_framing(move, call, seal, sizeof *seal);
+    return error ? error : memcmp(seal->mark, SEAL_MARK, sizeof SEAL_MARK) ? EPROTO : 0;
+}
+
+static const char *prepare(Call *call) {
+    Py_ssize_t capacity = call->ring.len - RING_HEADER_BYTES;
+    if (call->ring.len && (capacity <= 0 || capacity > 1 << 30 || capacity & (capacity - 1)))
+        return "a ring is a header and a power of two of bytes";
+    if (call->flow.len != sizeof(Flow) || call->spans.len % sizeof(Span))
+        return "a flow or a plan has the wrong size";
+    const Span *spans = call->spans.buf;
+    size_t count = (size_t)call->spans.len / sizeof(Span);
+    int64_t blocks = call->blocks.len / (Py_ssize_t)sizeof(int64_t);
+    for (const Span *span = spans; span < spans + count; span++)
+        if (span->run_bytes < 1 || span->runs < 1 || span->first < 0 || span->count < 0 ||
+            span->count > blocks - span->first)
+            return "a span is empty, or reaches past the plan's blocks";
+    call->wire.ring = call->ring.len ? call->ring.buf : NULL;
+    call->wire.ring_bytes = (size_t)call->ring.len;
+    call->cursor = cursor_over(spans, count, call->blocks.buf);
+    return NULL;
+}
+
+static PyObject *run(PyObject *args, int (*body)(Call *, Seal *)) {
+    Call call = {0};
+    Seal seal = {0};
+    if (!PyArg_ParseTuple(args, "iw*y*y*w*ip|y*", &call.wire.socket, &call.ring, &call.spans,
+                          &call.blocks, &call.flow, &call.wire.stall_ms, &call.seal, &call.head))
+        return NULL;
+    int error = 0;
+    const char *mistake = prepare(&call);
+    if (!mistake) {
+        Py_BEGIN_ALLOW_THREADS
+        error = body(&call, &seal);
+        Py_END_ALLOW_THREADS
+    }
+    Py_buffer *buffers[] = {&call.ring, &call.spans, &call.blocks, &call.flow, &call.head};
+    for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) PyBuffer_Release(buffers[i]);
+    if (mistake) return PyErr_Format(PyExc_ValueError, "%s", mistake);
+    if (error) return errno = error, PyErr_SetFromErrno(PyExc_OSError);
+    return Py_BuildValue("II", seal.pieces, seal.checksum);
+}
+
+static PyObject *py_send(PyObject *Py_UNUSED(module), PyObject *args) {
+    return run(args, run_send);
+}
+
+static PyObject *py_receive(PyObject *Py_UNUSED(module), PyObject *args) {
+    return run(args, run_receive);
+}
+
+static const Crc32c *kernel_named(const char *name) {
+    for (const Crc32c *kernel = crc32c_kernels; kernel->name; kernel++)
+        if (kernel->usable() && !strcmp(kernel->name, name)) return kernel;
+    return NULL;
+}
+
+static PyObject *py_crc32c(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *name;
+    unsigned int value;
+    int stream = 0;
+    Py_buffer source, target = {0};
+    if (!PyArg_ParseTuple(args, "sy*I|w*p", &name, &source, &value, &target, &stream)) return NULL;
+    const Crc32c *kernel = kernel_named(name);
+    bool valid = kernel && (!target.obj || target.len == source.len);
+    size_t size = (size_t)source.len;
+    if (valid && target.obj)
+        value = ~(stream ? kernel->stream : kernel->copy)(~value, target.buf, source.buf, size);
+    else if (valid)
+        value = ~kernel->sum(~value, source.buf, size);
+    crc32c_flush();
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&target);
+    if (!valid) return PyErr_Format(PyExc_ValueError, "no such kernel, or sizes that differ");
+    return PyLong_FromUnsignedLong(value);
+}
+
+static PyObject *py_kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyObject *names = PyList_New(0);
+    for (const Crc32c *kernel = crc32c_kernels; names && kernel->name; kernel++) {
+        if (!kernel->usable()) continue;
+        PyObject *name = PyUnicode_FromString(kernel->name);
+        if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyMethodDef methods[] = {
+    {"send", py_send, METH_VARARGS, "Send a head, a plan's pieces and a seal."},
+    {"receive", py_receive, METH_VARARGS, "Receive a plan's pieces, and return the seal."},
+    {"crc32c", py_crc32c, METH_VARARGS, "Run one kernel, copying if given a target."},
+    {"kernels", py_kernels, METH_NOARGS, "The kernels that this CPU runs, the one in use first."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "kvferry.transport._native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    crc32c_init();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntMacro(module, RING_HEADER_BYTES)) Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,132 @@
+/* A byte stream through a small shared ring: one writer, one reader, each summing as it copies.
+ *
+ * The ring stays in the CPU's caches, so main memory is read once and written once. An end that
+ * must wait spins for a moment and then sleeps on a futex; the socket tells it if the peer died. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <linux/futex.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "wire.h"
+
+#ifndef STEP_BYTES
+#define STEP_BYTES (64 * 1024) /* how often an end tells the other of its progress */
+#endif
+#ifndef SPIN_NS
+#define SPIN_NS 50000
+#endif
+#define NAP_NS 10000000 /* how soon a sleeper notices a stop or a dead peer */
+
+/* One for each end, in a cache line of its own. Positions count bytes and wrap at 2^32. */
+typedef struct {
+    _Alignas(128) uint32_t position;
+    uint32_t watched; /* the other end sleeps until position changes */
+} Mark;
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+static uint32_t position_of(const Mark *mark) {
+    return __atomic_load_n(&mark->position, __ATOMIC_SEQ_CST);
+}
+
+static void publish(Mark *mark, uint32_t position) {
+    __atomic_store_n(&mark->position, position, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&mark->watched, __ATOMIC_SEQ_CST) &&
+        __atomic_exchange_n(&mark->watched, 0, __ATOMIC_SEQ_CST))
+        syscall(SYS_futex, &mark->position, FUTEX_WAKE, 1, NULL, NULL, 0);
+}
+
+static bool hung_up(const Wire *wire) {
+    struct pollfd wanted = {.fd = wire->socket, .events = POLLRDHUP};
+    return poll(&wanted, 1, 0) > 0;
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static int wait_for_change(const Wire *wire, Mark *mark, uint32_t seen, const Flow *flow) {
+    const struct timespec nap = {.tv_nsec = NAP_NS};
+    int64_t start_ns = now_ns();
+    while (position_of(mark) == seen) {
+        int64_t waited_ns = now_ns() - start_ns;
+        if (waited_ns < SPIN_NS) {
+            relax();
+            continue;
+        }
+        if (flow_stopped(flow)) return ECANCELED;
+        if (hung_up(wire)) return position_of(mark) == seen ? ECONNRESET : 0;
+        if (waited_ns > wire->stall_ms * 1000000LL) return ETIMEDOUT;
+        __atomic_store_n(&mark->watched, 1, __ATOMIC_SEQ_CST);
+        syscall(SYS_futex, &mark->position, FUTEX_WAIT, seen, &nap, NULL, 0);
+    }
+    return 0;
+}
+
+/* Copies up to size bytes between the plan and one stretch of the ring. Returns how many. */
+static size_t copy(uint8_t *stretch, size_t size, Cursor *cursor, Flow *flow, bool summed,
+                   bool sending) {
+    size_t done = 0;
+    while (done < size && !cursor_done(cursor)) {
+        size_t run = cursor_run(cursor, size - done);
+        uint8_t *piece = cursor_address(cursor), *slot = stretch + done;
+        if (summed) {
+            uint32_t state = flow_state(flow, cursor);
+            state = sending ? crc32c->copy(state, slot, piece, run)
+                            : crc32c->stream(state, piece, slot, run);
+            flow_advance(flow, cursor, run, state);
+        } else {
+            memcpy(sending ? slot : piece, sending ? piece : slot, run);
+            cursor_skip(cursor, run);
+        }
+        done += run;
+    }
+    return done;
+}
+
+static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+static int move(const Wire *wire, Cursor *cursor, Flow *flow, bool summed, bool sending) {
+    Mark *written = (Mark *)wire->ring, *read = written + 1;
+    Mark *mine = sending ? written : read, *theirs = sending ? read : written;
+    size_t capacity = wire->ring_bytes - RING_HEADER_BYTES;
+    uint32_t position = position_of(mine);
+    while (!cursor_done(cursor)) {
+        if (flow_stopped(flow)) return ECANCELED;
+        uint32_t seen = position_of(theirs), filled = sending ? position - seen : seen - position;
+        if (filled > capacity) return EPROTO;
+        size_t available = sending ? capacity - filled : filled, offset = position % capacity;
+        if (!available) {
+            int error = wait_for_change(wire, theirs, seen, flow);
+            if (error) return error;
+            continue;
+        }
+        size_t size = smaller(smaller(available, STEP_BYTES), capacity - offset);
+        uint8_t *stretch = wire->ring + RING_HEADER_BYTES + offset;
+        position += (uint32_t)copy(stretch, size, cursor, flow, summed, sending);
+        publish(mine, position);
+    }
+    return 0;
+}
+
+int ring_send(const Wire *wire, Cursor *cursor, Flow *flow, bool summed) {
+    return move(wire, cursor, flow, summed, true);
+}
+
+int ring_receive(const Wire *wire, Cursor *cursor, Flow *flow, bool summed) {
+    int error = move(wire, cursor, flow, summed, false);
+    crc32c_flush();
+    return error;
+}

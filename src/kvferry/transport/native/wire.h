@@ -1,0 +1,25 @@
+/* The two byte streams. Nothing here touches Python, so all of it runs without the GIL. */
+#ifndef KVFERRY_WIRE_H
+#define KVFERRY_WIRE_H
+
+#include "plan.h"
+
+/* Functions return 0 or an errno: ECANCELED when the flow was stopped, ETIMEDOUT when the peer
+ * stalled, ECONNRESET when it hung up, EPROTO when it broke the ring. */
+
+typedef struct {
+    int socket;
+    int stall_ms;
+    uint8_t *ring; /* NULL when the socket carries the bytes */
+    size_t ring_bytes;
+} Wire;
+
+#define RING_HEADER_BYTES 4096
+
+/* With a flow's checksum, or with `summed` false for framing that is no part of the plan. */
+int socket_send(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
+int socket_receive(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
+int ring_send(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
+int ring_receive(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
+
+#endif

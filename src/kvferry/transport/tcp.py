@@ -1,0 +1,17 @@
+"""`tcp`: the bytes go over the connection itself, straight from and to the cache."""
+
+import socket
+from collections.abc import Callable
+
+from kvferry.protocol.messages import Details
+from kvferry.transport.base import Wire
+from kvferry.transport.stream import Stream
+
+
+class Tcp:
+    def dial(self, sock: socket.socket, ask: Callable[[Details], Details]) -> Wire:
+        ask({})
+        return Stream(sock)
+
+    def accept(self, sock: socket.socket, details: Details) -> tuple[Wire, Details]:
+        return Stream(sock), {}
