@@ -118,7 +118,7 @@ class Stub:
 
 
 class Rig(AsyncExitStack):
-    async def start(self, prefill=1, decode=1, host="127.0.0.1", **options):
+    async def start(self, prefill=1, decode=1, host="127.0.0.1", grace_s=0, **options):
         self.prefills = [await self._stub(host) for _ in range(prefill)]
         self.decodes = [await self._stub(host) for _ in range(decode)]
         self.prefill, self.decode = self.prefills[0], self.decodes[0]
@@ -128,9 +128,10 @@ class Rig(AsyncExitStack):
         )
         self.cancelled = []
         self.router = Router(self.pool, self.cancelled.append, **options)
-        listener = self.enter_context(listen(host, 0))
+        listener = self.listener = self.enter_context(listen(host, 0))
         self.url = local_url(listener)
-        await self.enter_async_context(serving(self.router, listener))
+        self.server = await self.enter_async_context(AsyncExitStack())
+        await self.server.enter_async_context(serving(self.router, listener, grace_s))
         session = aiohttp.ClientSession(self.url, connector=aiohttp.TCPConnector(limit=0))
         self.http = await self.enter_async_context(session)
         await until(lambda: len(self.pool.ready()) == prefill + decode)

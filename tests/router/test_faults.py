@@ -183,3 +183,23 @@ async def test_a_hang_up_closes_the_leg_and_cancels_the_offer(rig, role, act):
     await until(lambda: not stub.active and rig.cancelled == rig.prefill.tickets)
     assert [(engine.outstanding, engine.failures) for engine in rig.pool.engines] == [(0, 0)] * 2
     assert len(rig.prefill.bodies) == 1
+
+
+async def test_a_stopping_router_lets_a_stream_finish(rig):
+    await rig.start(grace_s=3600)
+    finish = asyncio.Event()
+    rig.decode.script.append(stream(TOKEN, wait_for(finish), DONE))
+    async with rig.http.post(CHAT, json={"stream": True}) as response:
+        stopping = asyncio.create_task(rig.server.aclose())
+        await until(lambda: rig.listener.fileno() < 0)
+        finish.set()
+        assert await response.read() == TOKEN + DONE
+    await stopping
+
+
+async def test_a_stream_that_outlasts_the_routers_grace_ends_with_an_error_event(rig):
+    await rig.start(grace_s=0)
+    rig.decode.script.append(stream(TOKEN, hang))
+    async with rig.http.post(CHAT, json={"stream": True}) as response:
+        await rig.server.aclose()
+        assert b'"code":"stream_cut"' in await response.read()

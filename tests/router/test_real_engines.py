@@ -14,6 +14,9 @@ from tests.rigs.engine import Engine
 from tests.rigs.models import random_prompt
 from tests.rigs.waiting import wait_until
 
+# The client has deprecated /v1/completions, which vLLM serves.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 SECRET = {"KVFERRY_SECRET": "the router's tests' own secret value"}
 PULLED = "vllm:prompt_tokens_by_source_total"
 EXTERNAL = {"source": "external_kv_transfer"}

@@ -108,7 +108,7 @@ async def chunks_of_spaces():
     [
         (b"", 400, "not valid JSON"),
         (b'{"prompt": ', 400, "not valid JSON"),
-        (b'{"\xff": 1}', 400, "not valid JSON"),
+        (b'{"prompt": "\xff"}', 400, "not valid JSON"),
         (b"[1]", 400, "JSON object"),
         (b"null", 400, "JSON object"),
         (b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}", 400, "nested too deeply"),

@@ -61,6 +61,7 @@ class Supervisor:
                 return
             failed_starts = failed_starts + 1 if served_s is None else 0
             if not self.started.is_set() or failed_starts >= policy.max_failed_starts:
+                self.engine.state = "down"
                 raise EngineFailed(self._report(f"could not start: it {ending}"))
             if served_s is not None and served_s >= policy.steady_s:
                 delay_s = policy.first_delay_s
@@ -121,7 +122,7 @@ class Supervisor:
             yield keeper
         finally:
             self._keeper = None
-            self.engine.mark_down("its process ended")
+            self.engine.state = "starting"  # Until a probe hears from its next life.
             await _end(keeper)
 
     def _report(self, event: str) -> str:

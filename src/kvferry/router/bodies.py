@@ -58,8 +58,8 @@ class Body:
         self._fields = _parse(data)
         self._fields.pop(_PARAMS, None)
         # vLLM merges `vllm_xargs` into the dictionary from which a connector reads its params.
-        extras = self._fields.get("vllm_xargs")
-        if extras is not None and bytes(extras).startswith(b"{"):
+        extras = self._raw("vllm_xargs")
+        if extras.startswith(b"{"):
             kept = {name: value for name, value in _parse(extras).items() if name != _PARAMS}
             self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
 
@@ -97,9 +97,10 @@ class Body:
         return self._raw(name) not in (b"null", b"false")
 
 
-def _parse(data: bytes | Raw) -> _Fields:
+def _parse(data: bytes) -> _Fields:
     try:
-        return _decode_fields(data)
+        # Through str, because msgspec does not check the encoding of what it leaves raw.
+        return _decode_fields(str(data, "utf-8"))
     except msgspec.ValidationError:
         message = "The request body must be a JSON object."
     except RecursionError:

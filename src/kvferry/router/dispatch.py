@@ -151,11 +151,12 @@ class Dispatch:
                 data = await reply.read_events()
             self._open_ticket = None
             await stream.write_eof(data)
+            await reply.read_end()
         return stream
 
     async def _end_with_error(self, stream: web.StreamResponse) -> web.StreamResponse:
         self._fleet.totals.errors += 1
-        error = ApiError(502, "stream_cut", "The engine failed before the answer was complete.")
+        error = ApiError(502, "stream_cut", "The answer was cut off by a server fault or stop.")
         with suppress(ConnectionError):
             await stream.write_eof(events.error_events(error))
         return stream

@@ -1,7 +1,8 @@
 """HTTP to the engines. Every way in which an engine can fail comes out as LegFailed."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import aiohttp
@@ -13,6 +14,7 @@ from kvferry.router.pool import Engine
 _CONNECT_TIMEOUT_S = 5.0
 # Well under the 5 s after which uvicorn closes an idle connection, perhaps as we write to it.
 _KEEP_ALIVE_S = 2.0
+_STREAM_END_S = 0.1
 _MAX_HELD_BYTES = 256 << 20
 _LOGGED_BYTES = 300
 _REPLY_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate", "X-Request-Id")
@@ -78,6 +80,12 @@ class Reply:
                 return whole
         raise LegFailed("its stream ended early")
 
+    async def read_end(self) -> None:
+        """HTTP's own end follows DONE, and only a connection that has seen it can be used again."""
+        with suppress(LegFailed, TimeoutError):
+            async with asyncio.timeout(_STREAM_END_S):
+                await self._read()
+
     async def _read(self) -> bytes:
         try:
             return await self._content.readany()
@@ -96,7 +104,7 @@ async def open_leg(
             await reply.read_head()
             yield reply
     except TimeoutError:
-        raise LegFailed("it has gone silent") from None
+        raise LegFailed("the router gave up waiting for it") from None
 
 
 async def _send(

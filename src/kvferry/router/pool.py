@@ -85,8 +85,17 @@ class Pool:
     def __init__(self, engines: Iterable[Engine]) -> None:
         self.engines = list({(engine.url, engine.role): engine for engine in engines}.values())
         self._turns = itertools.count(1)
+        self._closed = False
+
+    def close(self) -> None:
+        """Cut every open leg, and offer no engine for a retry."""
+        self._closed = True
+        for engine in self.engines:
+            engine.cut_legs()
 
     def ready(self, role: Role | None = None, avoid: Collection[Engine] = ()) -> list[Engine]:
+        if self._closed:
+            return []
         return [
             engine
             for engine in self.engines

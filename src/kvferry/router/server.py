@@ -12,7 +12,8 @@ from aiohttp import web
 from kvferry.errors import ConfigError
 from kvferry.router.app import Router
 
-STOP_GRACE_S = 10.0
+_STOP_GRACE_S = 30.0
+_LAST_WRITE_S = 1.0
 _BACKLOG = 2048
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -39,21 +40,25 @@ def local_url(listener: socket.socket) -> str:
 
 
 @asynccontextmanager
-async def serving(router: Router, listener: socket.socket) -> AsyncIterator[None]:
-    """Serve during the block. Requests in flight at its end get STOP_GRACE_S to finish."""
+async def serving(
+    router: Router, listener: socket.socket, grace_s: float = _STOP_GRACE_S
+) -> AsyncIterator[None]:
+    """Serve during the block. Requests in flight at its end get `grace_s`, then an error."""
     _raise_file_limit()
     runner = web.AppRunner(
         router.app,
         access_log=None,
         handler_cancellation=True,  # A client's hang-up cancels its handler, and so its legs.
-        shutdown_timeout=STOP_GRACE_S / 2,  # aiohttp waits this long twice.
+        shutdown_timeout=grace_s + _LAST_WRITE_S,
     )
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         yield
     finally:
+        deadline = asyncio.get_running_loop().call_later(grace_s, router.pool.close)
         await runner.cleanup()
+        deadline.cancel()
 
 
 def on_stop_signals(stop: Callable[[], object]) -> None:
