@@ -19,27 +19,24 @@ class Courier(Lanes[Notice]):
 
     def __init__(self, secret: Secret) -> None:
         super().__init__("kvferry-notices", 1, partial(Link, secret=secret), _deliver)
-        self._key = secret.key
+
+
+class Canceller:
+    """Cancels handoffs. It needs no cache, so a router can have one."""
+
+    def __init__(self, secret: str | bytes | None = None) -> None:
+        self._secret = load_secret(secret)
+        self._courier = Courier(self._secret)
 
     def cancel(self, ticket: str) -> None:
+        """Drop every claim of the ticket's handoff. Never blocks, never raises."""
         try:
-            parsed = tickets.verify(ticket, self._key)
+            parsed = tickets.verify(ticket, self._secret.key)
         except TransferError as error:
             logger.warning("cannot cancel a handoff: %s", error)
             return
         for sender in parsed.senders:
-            self.submit(sender, Cancel(parsed.handoff))
-
-
-class Canceller:
-    """Cancels handoffs for a process that has no cache, such as a router."""
-
-    def __init__(self, secret: str | bytes | None = None) -> None:
-        self._courier = Courier(load_secret(secret))
-
-    def cancel(self, ticket: str) -> None:
-        """Drop every claim of the ticket's handoff. Never blocks, never raises."""
-        self._courier.cancel(ticket)
+            self._courier.submit(sender, Cancel(parsed.handoff))
 
     def close(self) -> None:
         self._courier.close()

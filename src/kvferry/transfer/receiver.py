@@ -119,10 +119,6 @@ class Receiver:
         """Keep an offer's lease alive until there are blocks for it: see `Pull.into`."""
         return self._reserve(ticket, binding, None)
 
-    def cancel(self, ticket: str) -> None:
-        """Drop every claim of the ticket's handoff, in the background."""
-        self._courier.cancel(ticket)
-
     def close(self) -> None:
         """Cancel every pull. Returns when nothing writes the cache any more."""
         with self._driver:

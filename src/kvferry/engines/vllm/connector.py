@@ -1,0 +1,149 @@
+"""`KVFerryConnector`: vLLM's hooks, each passed on to the scheduler's or the worker's side."""
+
+import logging
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from kvferry.engines.vllm.metadata import Address, Orders, Reports
+from kvferry.engines.vllm.metrics import PromMetrics, Stats
+from kvferry.engines.vllm.scheduler import SchedulerSide
+from kvferry.engines.vllm.settings import read_settings
+from kvferry.engines.vllm.support import refuse_unsupported
+from kvferry.engines.vllm.worker import WorkerSide
+from kvferry.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
+    _cache_hit_source = CacheHitSource.P2P
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_as_vllm_does()
+        transfer = vllm_config.kv_transfer_config
+        self._settings = read_settings(transfer.kv_connector_extra_config)
+        refuse_unsupported(vllm_config, kv_cache_config)
+        self._worker: WorkerSide | None = None
+        if role == KVConnectorRole.SCHEDULER:
+            self._scheduler = SchedulerSide(vllm_config, kv_cache_config, self._settings)
+            # The scheduler reads this once it has built us.
+            if transfer.kv_load_failure_policy != "recompute":
+                transfer.kv_load_failure_policy = "recompute"
+                logger.info("kv_load_failure_policy is now recompute: no fault costs a request")
+
+    # The scheduler's hooks.
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, Address]) -> None:
+        self._scheduler.exports.senders = tuple(metadata[r].endpoint for r in sorted(metadata))
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.imports.on_new_request(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int, bool]:
+        tokens = self._scheduler.imports.match(request, num_computed_tokens)
+        return tokens, tokens > 0
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.imports.on_allocated(request, blocks, num_external_tokens)
+        self._scheduler.exports.on_scheduled(request)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        return self._scheduler.orders()
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.on_output(connector_output)
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        self._scheduler.imports.on_finished(request)
+        return self._scheduler.exports.on_finished(request, list(block_ids))
+
+    def request_finished(
+        self, request: Any, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.needs_steps
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        return self._scheduler.take_stats() if self.role == KVConnectorRole.SCHEDULER else None
+
+    # The workers' hooks.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self.shutdown()
+        self._worker = WorkerSide(
+            self._vllm_config, self._kv_cache_config, self._settings, kv_caches
+        )
+
+    def get_handshake_metadata(self) -> Address | None:
+        if self._worker is None:
+            raise ConfigError("KVFerryConnector does not support workers that register no cache")
+        sender = self._worker.rank.sender
+        return None if sender is None else Address(sender.endpoint)
+
+    def bind_connector_metadata(self, connector_metadata: Any) -> None:
+        # The first hook of a step in both model runners, so transfers run beside the forward pass.
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker is not None and isinstance(connector_metadata, Orders):
+            self._worker.take(connector_metadata)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        failed = self._worker.echo() if self._worker else set()
+        return KVConnectorTransferResults(finished_recving=set(failed), failed_recving=set(failed))
+
+    def build_connector_worker_meta(self) -> Reports | None:
+        return self._worker.report() if self._worker else None
+
+    def shutdown(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            worker.close()
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Loads have begun in `bind_connector_metadata`."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only after its whole load."""
+
+    def save_kv_layer(self, layer_name: str, *args: Any, **kwargs: Any) -> None:
+        """Readers pull straight from the cache."""
+
+    def wait_for_save(self) -> None:
+        """Offered blocks stay held until they are quiet."""
+
+    # The front end's hooks.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: Any,
+        metric_types: dict[type, Any],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> PromMetrics:
+        return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _log_as_vllm_does() -> None:
+    """vLLM configures its own logger only, which would leave our lines out of the engine's log."""
+    ours, theirs = logging.getLogger("kvferry"), logging.getLogger("vllm")
+    if not ours.hasHandlers():
+        ours.handlers = list(theirs.handlers)
+        ours.setLevel(theirs.level)

@@ -1,0 +1,99 @@
+"""The decode half of the scheduler's hooks: requests with `do_remote_prefill`."""
+
+import logging
+from typing import Any
+
+from kvferry.engines.vllm.prompts import inputs_of
+from kvferry.engines.vllm.shared import Shared, handoff_tokens, params_of
+from kvferry.errors import Failure, TransferError
+from kvferry.protocol import tickets
+from kvferry.protocol.coordinator import Ended, Load, Reserve
+from kvferry.protocol.ledger import OK
+
+logger = logging.getLogger(__name__)
+
+UNNEEDED = "unneeded"  # the engine had the tokens already, or would not use ours
+
+
+class Imports:
+    def __init__(self, shared: Shared) -> None:
+        self.failed: set[str] = set()  # loads whose failure vLLM has not taken yet
+        self._shared = shared
+        self._local_tokens: dict[Any, int] = {}
+
+    def on_new_request(self, request: Any) -> None:
+        params, shared = params_of(request), self._shared
+        if not params.get("do_remote_prefill"):
+            return
+        ticket = params.get("ticket", "")
+        try:
+            tickets.verify(ticket, shared.secret.key)
+        except TransferError as error:
+            self._count_failure(request, error.code.value, error.detail)
+            return
+        if not shared.config.kv_transfer_config.is_kv_consumer:
+            self._count_failure(request, "role", "this engine's kv_role is kv_producer")
+            shared.coordinator.abandon(ticket)
+        elif request.abort_immediately:
+            # The front end rejected the request. This stand-in has its ticket, not its prompt.
+            shared.coordinator.abandon(ticket)
+        elif handoff_tokens(request):
+            shared.coordinator.reserve(request, Reserve(ticket, inputs_of(request, shared.config)))
+
+    def match(self, request: Any, local_tokens: int) -> int:
+        """How many tokens can be loaded beyond those that the engine has."""
+        if not self._shared.coordinator.can_load(request):
+            return 0
+        self._local_tokens[request] = local_tokens
+        return max(handoff_tokens(request) - local_tokens, 0)
+
+    def on_allocated(self, request: Any, allocated: Any, external_tokens: int) -> None:
+        shared, local_tokens = self._shared, self._local_tokens.pop(request, None)
+        if local_tokens is None or not external_tokens:
+            if shared.coordinator.can_load(request):
+                shared.coordinator.stop_import(request)
+            return
+        tokens = local_tokens + external_tokens
+        skip = [local_tokens // size for size in shared.block_sizes]
+        covering = shared.covering(allocated.get_block_ids(), tokens)
+        blocks = [ids[first:] for ids, first in zip(covering, skip, strict=True)]
+        shared.coordinator.load(request, Load(blocks, skip, tokens))
+
+    def on_finished(self, request: Any) -> None:
+        self._local_tokens.pop(request, None)
+        self._shared.coordinator.stop_import(request)
+
+    def on_ended(self, ended: Ended[Any]) -> bool:
+        """True if vLLM can be told at once that the request's load is over."""
+        request, cause, load = ended.request, ended.verdict.cause, ended.blocks
+        if cause.code == OK and isinstance(load, Load):
+            self._count_success(ended, load)
+            return True
+        if cause.code == Failure.CANCELLED:
+            self._shared.stats.count("pulls", cause.code if load else UNNEEDED)
+        else:
+            self._count_failure(request, cause.code, cause.detail)
+        if cause.code == Failure.LAYOUT and isinstance(ended.began, Reserve):
+            # The sender may have more ranks than we do, and those have heard nothing.
+            self._shared.coordinator.abandon(ended.began.ticket)
+        if load is not None and not request.is_finished():
+            self.failed.add(request.request_id)
+            return False
+        return load is not None
+
+    def _count_success(self, ended: Ended[Any], load: Load) -> None:
+        stats, outcomes = self._shared.stats, ended.verdict.outcomes
+        stats.count("pulls", OK)
+        tokens = load.tokens - load.skip[0] * self._shared.block_sizes[0]
+        stats.add_pull(tokens, max(outcome.seconds for outcome in outcomes))
+        for outcome in outcomes:
+            stats.count("pulled_bytes", outcome.transport, outcome.size_bytes)
+
+    def _count_failure(self, request: Any, code: str, detail: str) -> None:
+        self._shared.stats.count("pulls", code)
+        logger.warning(
+            "request %r is recomputed, as its handoff failed: %s: %s",
+            request.request_id,
+            code,
+            detail,
+        )

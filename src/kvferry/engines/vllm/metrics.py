@@ -1,0 +1,114 @@
+"""Counts of handoffs, carried by vLLM from the scheduler to its log and its /metrics."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import prometheus_client
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+
+from kvferry.protocol.ledger import OK
+from kvferry.protocol.offers import Ending
+from kvferry.transport import TRANSPORTS
+
+# name -> help, label, and the label's values that are shown from the start
+_COUNTERS: dict[str, tuple[str, str, list[str]]] = {
+    "pulls": ("Handoffs into this engine, by how they ended.", "outcome", [OK]),
+    "offers": ("Handoffs out of this engine, by how they ended.", "outcome", [Ending.PULLED.value]),
+    "pulled_bytes": ("Bytes of successful pulls, over all ranks.", "transport", list(TRANSPORTS)),
+    "pulled_tokens": ("Tokens whose cache was pulled.", "", [""]),
+}
+_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+@dataclass
+class Stats(KVConnectorStats):
+    """`data` holds only what msgpack can carry."""
+
+    def count(self, name: str, label: str = "", amount: int = 1) -> None:
+        counts = self.data.setdefault(name, {})
+        counts[label] = counts.get(label, 0) + amount
+
+    def add_pull(self, tokens: int, seconds: float) -> None:
+        self.count("pulled_tokens", amount=tokens)
+        self.data.setdefault("pull_seconds", []).append(seconds)
+
+    def set_held_blocks(self, count: int) -> None:
+        self.data["held_blocks"] = count
+
+    def reset(self) -> None:
+        self.data.clear()
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+    def aggregate(self, other: "Stats") -> "Stats":
+        merged = {**self.data, **other.data}
+        for name in self.data.keys() & other.data.keys():
+            if name in _COUNTERS:
+                merged[name] = dict(Counter(self.data[name]) + Counter(other.data[name]))
+            elif name == "pull_seconds":
+                merged[name] = self.data[name] + other.data[name]
+        return Stats(merged)
+
+    def reduce(self) -> dict[str, int | float]:
+        summary: dict[str, int | float] = {
+            f"{name} {label}".strip(): count
+            for name in _COUNTERS
+            for label, count in self.data.get(name, {}).items()
+        }
+        if seconds := self.data.get("pull_seconds"):
+            summary["mean pull ms"] = round(1000 * sum(seconds) / len(seconds), 2)
+        if "held_blocks" in self.data:
+            summary["held_blocks"] = self.data["held_blocks"]
+        return summary
+
+
+class PromMetrics(KVConnectorPromMetrics):
+    def __init__(
+        self,
+        config: Any,
+        kinds: dict[type, Any],
+        labels: list[str],
+        engines: dict[int, list[object]],
+    ) -> None:
+        super().__init__(config, kinds, labels, engines)
+        self._counters = {
+            name: kinds[prometheus_client.Counter](
+                name=f"kvferry_{name}", documentation=text, labelnames=labels + _some(label)
+            )
+            for name, (text, label, _) in _COUNTERS.items()
+        }
+        self._seconds = kinds[prometheus_client.Histogram](
+            name="kvferry_pull_seconds",
+            documentation="Time of a successful pull, on its slowest rank.",
+            labelnames=labels,
+            buckets=_BUCKETS_S,
+        )
+        self._held = kinds[prometheus_client.Gauge](
+            name="kvferry_held_blocks",
+            documentation="Blocks that finished requests hold for their offers.",
+            labelnames=labels,
+            multiprocess_mode="mostrecent",
+        )
+        zeros = {name: dict.fromkeys(values, 0) for name, (_, _, values) in _COUNTERS.items()}
+        for engine in engines:
+            self.observe({**zeros, "held_blocks": 0}, engine)
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        engine = self.per_engine_labelvalues[engine_idx]
+        for name, counter in self._counters.items():
+            for label, count in transfer_stats_data.get(name, {}).items():
+                counter.labels(*engine, *_some(label)).inc(count)
+        histogram = self._seconds.labels(*engine)
+        for seconds in transfer_stats_data.get("pull_seconds", ()):
+            histogram.observe(seconds)
+        if "held_blocks" in transfer_stats_data:
+            self._held.labels(*engine).set(transfer_stats_data["held_blocks"])
+
+
+def _some(label: str) -> list[str]:
+    return [label] if label else []

@@ -1,0 +1,53 @@
+"""The scheduler's side of the connector: sends orders, and turns verdicts into vLLM's terms."""
+
+from typing import Any
+
+from kvferry.engines.vllm.exports import Exports
+from kvferry.engines.vllm.imports import Imports
+from kvferry.engines.vllm.metadata import Orders, Reports
+from kvferry.engines.vllm.metrics import Stats
+from kvferry.engines.vllm.settings import Settings
+from kvferry.engines.vllm.shared import Shared
+from kvferry.protocol.coordinator import Announce
+
+
+class SchedulerSide:
+    def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
+        self._shared = Shared(config, cache_config, settings)
+        self.coordinator = self._shared.coordinator
+        self.exports = Exports(self._shared)
+        self.imports = Imports(self._shared)
+
+    @property
+    def needs_steps(self) -> bool:
+        return self.coordinator.needs_steps or bool(self.imports.failed)
+
+    def orders(self) -> Orders:
+        return Orders(self.coordinator.orders(), set(self.imports.failed))
+
+    def on_output(self, output: Any) -> None:
+        """vLLM applies the two sets of finished requests right after this, and asserts on each id.
+
+        It counts reports rather than ranks, so the workers leave the sets alone, and the verdicts
+        go in here. Failures it has applied already; those came as the workers' echo.
+        """
+        reports = output.kv_connector_worker_meta
+        if not isinstance(reports, Reports):
+            return
+        repeats = reports.echoed - self.imports.failed
+        self.imports.failed -= reports.echoed
+        received = set(output.finished_recving or ()) - repeats
+        sent = set(output.finished_sending or ())
+        for ended in self.coordinator.on_reports(reports.reports):
+            if isinstance(ended.began, Announce):
+                if self.exports.on_ended(ended):
+                    sent.add(ended.request.request_id)
+            elif self.imports.on_ended(ended):
+                received.add(ended.request.request_id)
+        output.finished_recving, output.finished_sending = received or None, sent or None
+
+    def take_stats(self) -> Stats | None:
+        if self._shared.stats.is_empty():
+            return None
+        stats, self._shared.stats = self._shared.stats, Stats()
+        return stats

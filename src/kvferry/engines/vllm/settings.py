@@ -1,0 +1,32 @@
+"""The connector's `kv_connector_extra_config`."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from kvferry.errors import ConfigError
+from kvferry.transfer import arguments
+from kvferry.transport import candidates
+
+Text = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    transport: str = "auto"
+    host: Text | None = None
+    lease_s: float = arguments.LEASE_S
+    max_hold_s: float = arguments.MAX_HOLD_S
+    pull_timeout_s: float = arguments.PULL_TIMEOUT_S
+    weights_id: Text | None = None
+
+
+def read_settings(extra: dict[str, Any]) -> Settings:
+    try:
+        settings = msgspec.convert(extra, Settings)
+    except msgspec.ValidationError as error:
+        known = ", ".join(Settings.__struct_fields__)
+        raise ConfigError(f"kv_connector_extra_config: {error} (its keys: {known})") from None
+    candidates(settings.transport)
+    for name in ("lease_s", "max_hold_s", "pull_timeout_s"):
+        arguments.check_seconds(name, getattr(settings, name), ConfigError)
+    return settings

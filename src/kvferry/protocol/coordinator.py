@@ -1,0 +1,148 @@
+"""The handoffs of one engine, as its scheduler sees them: which request waits for what.
+
+An export is announced when its request is first scheduled, so the offer exists on every rank
+before a ticket can. Its blocks are named only when the request has finished. Until then
+preemption and lost steps cannot harm it, because it holds nothing.
+
+An import is reserved when its request arrives, which keeps the lease alive while the request
+queues. It is loaded at most once: a request that failed or was preempted recomputes.
+
+Requests are named by tokens of the caller's choosing.
+"""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from kvferry.protocol.ledger import Ledger, Order, Report, Verdict
+
+K = TypeVar("K", bound=Hashable)
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """The scheduler's part of a binding. A rank adds the weights that it really has."""
+
+    digest: bytes
+    adapter: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Announce:
+    handoff: str
+    inputs: Inputs
+
+
+@dataclass(frozen=True, slots=True)
+class Fill:
+    blocks: list[list[int]]
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reserve:
+    ticket: str
+    inputs: Inputs
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    blocks: list[list[int]]
+    skip: list[int]
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Abandon:
+    """Cancel a whole handoff at its sender."""
+
+    ticket: str
+
+
+Task = Announce | Fill | Reserve | Load | Abandon
+
+
+@dataclass(frozen=True, slots=True)
+class Ended(Generic[K]):
+    """An export or import is over, and quiet on every rank."""
+
+    request: K
+    began: Announce | Reserve
+    blocks: Fill | Load | None  # if set, the engine has been waiting for this end
+    verdict: Verdict
+
+
+@dataclass(slots=True)
+class _Handoff(Generic[K]):
+    request: K
+    began: Announce | Reserve
+    blocks: Fill | Load | None = None
+
+
+class Coordinator(Generic[K]):
+    def __init__(self, ranks: int) -> None:
+        self._ledger: Ledger[Task] = Ledger(ranks)
+        self._handoffs: dict[int, _Handoff[K]] = {}
+        self._exports: dict[K, int] = {}
+        self._imports: dict[K, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._ledger) + len(self._handoffs) + len(self._exports) + len(self._imports)
+
+    @property
+    def needs_steps(self) -> bool:
+        """Whether an idle engine must go on stepping, since only steps carry orders and reports."""
+        return self._ledger.needs_steps or any(one.blocks for one in self._handoffs.values())
+
+    def orders(self) -> list[Order[Task]]:
+        return self._ledger.orders()
+
+    def announce(self, request: K, task: Announce) -> None:
+        self._exports[request] = job = self._ledger.start(task)
+        self._handoffs[job] = _Handoff(request, task)
+
+    def fill(self, request: K, task: Fill) -> bool:
+        """True if the blocks must now be held until the export has `Ended`."""
+        return self._name_blocks(self._exports.pop(request, None), task)
+
+    def reserve(self, request: K, task: Reserve) -> None:
+        self._imports[request] = job = self._ledger.start(task, fail_fast=True)
+        self._handoffs[job] = _Handoff(request, task)
+
+    def can_load(self, request: K) -> bool:
+        job = self._imports.get(request)
+        return job is not None and self._handoffs[job].blocks is None
+
+    def load(self, request: K, task: Load) -> None:
+        """The blocks belong to the ranks until the import has `Ended`."""
+        assert self.can_load(request)
+        self._name_blocks(self._imports[request], task)
+
+    def stop_export(self, request: K) -> None:
+        if (job := self._exports.pop(request, None)) is not None:
+            self._ledger.stop(job)
+
+    def stop_import(self, request: K) -> None:
+        if (job := self._imports.pop(request, None)) is not None:
+            self._ledger.stop(job)
+
+    def abandon(self, ticket: str) -> None:
+        # Stopped at once, since only that keeps an idle engine stepping until the ranks report.
+        self._ledger.stop(self._ledger.start(Abandon(ticket)))
+
+    def on_reports(self, reports: Iterable[Report]) -> list[Ended[K]]:
+        ended = []
+        for verdict in self._ledger.on_reports(reports):
+            if (handoff := self._handoffs.pop(verdict.job, None)) is None:
+                continue
+            jobs = self._exports if isinstance(handoff.began, Announce) else self._imports
+            jobs.pop(handoff.request, None)
+            ended.append(Ended(handoff.request, handoff.began, handoff.blocks, verdict))
+        return ended
+
+    def _name_blocks(self, job: int | None, task: Fill | Load) -> bool:
+        if job is None:
+            return False
+        self._handoffs[job].blocks = task
+        self._ledger.extend(job, task)
+        return True
