@@ -4,7 +4,6 @@ import asyncio
 import logging
 import signal
 import socket
-from contextlib import closing
 
 import uvloop
 
@@ -15,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def run_router(pool: Pool, host: str, port: int) -> None:
-    with listen(host, port) as listener, closing(Canceller()) as canceller:
+    with listen(host, port) as listener, Canceller() as canceller:
         uvloop.run(_serve(Router(pool, canceller.cancel), listener))
 
 

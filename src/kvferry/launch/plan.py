@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kvferry.engines.vllm import CONNECTOR_NAME
 from kvferry.errors import ConfigError
 from kvferry.launch.flags import EngineFlags, merged
 from kvferry.launch.machine import Machine
@@ -15,7 +16,6 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINE_HOST = "127.0.0.1"
 SHUTDOWN_TIMEOUT_S = 30
 
-_CONNECTOR = "KVFerryConnector"
 _TRANSFER_FLAG = "--kv-transfer-config"
 _GPU_SHARE_FLAG = "--gpu-memory-utilization"
 _GPU_FRACTION = 0.9
@@ -100,12 +100,12 @@ def _flags(options: Options, place: _Place, user: EngineFlags) -> list[str]:
 
 def _transfer_config(transport: str, user: EngineFlags) -> str:
     given = user.json_object(_TRANSFER_FLAG)
-    config: dict[str, object] = {"kv_connector": _CONNECTOR, "kv_role": "kv_both"}
-    connector = given.get("kv_connector", _CONNECTOR)
-    if connector == _CONNECTOR:
+    config: dict[str, object] = {"kv_connector": CONNECTOR_NAME, "kv_role": "kv_both"}
+    connector = given.get("kv_connector", CONNECTOR_NAME)
+    if connector == CONNECTOR_NAME:
         config["kv_connector_extra_config"] = {"transport": transport, "host": ENGINE_HOST}
-    elif _CONNECTOR not in json.dumps(given):  # As it is in a MultiConnector's list.
-        raise ConfigError(f"{_TRANSFER_FLAG} names {connector}, but `up` needs {_CONNECTOR}")
+    elif CONNECTOR_NAME not in json.dumps(given):  # As it is in a MultiConnector's list.
+        raise ConfigError(f"{_TRANSFER_FLAG} names {connector}, but `up` needs {CONNECTOR_NAME}")
     return json.dumps(merged(config, given))
 
 

@@ -22,6 +22,7 @@ from kvferry.launch.plan import SHUTDOWN_TIMEOUT_S, Options, plan_engines
 from kvferry.launch.supervisor import EngineFailed, Supervisor
 from kvferry.router import Pool, Router, listen, local_url, on_stop_signals, serving
 from kvferry.transfer import Canceller
+from kvferry.transfer.secret import VARIABLE as SECRET_VARIABLE
 
 _PROGRESS_S = 0.25
 _EXIT_MARGIN_S = 15
@@ -32,14 +33,14 @@ def up(options: Options, display: Display) -> int:
 
     What can be known to be wrong beforehand raises ConfigError before any engine starts.
     """
-    secret = os.environ.get("KVFERRY_SECRET") or secrets.token_hex(32)
-    env = {**os.environ, "KVFERRY_SECRET": secret}
+    secret = os.environ.get(SECRET_VARIABLE) or secrets.token_hex(32)
+    env = {**os.environ, SECRET_VARIABLE: secret}
     machine = inspect_machine(env)
     plans = plan_engines(options, machine, env)
     with ExitStack() as stack:
         listener = stack.enter_context(listen(options.host, options.port))
         log_dir = _make_log_dir(options.log_dir)
-        canceller = stack.enter_context(closing(Canceller(secret)))
+        canceller = stack.enter_context(Canceller(secret))
         members = [stack.enter_context(closing(Supervisor(p, log_dir, display))) for p in plans]
         router = Router(Pool(member.engine for member in members), canceller.cancel)
         hardware = f"GPU {','.join(machine.gpus)}" if machine.gpus else "the CPU"
