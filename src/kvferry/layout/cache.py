@@ -9,7 +9,7 @@ import numpy as np
 
 from kvferry.errors import ConfigError, UsageError
 from kvferry.layout.description import Layout
-from kvferry.layout.plan import COUNT, FIRST, Plan
+from kvferry.layout.plan import Plan, Span, plan_of
 from kvferry.layout.views import View, view_of
 
 # Block ids, or with several cache groups one list of them for each group.
@@ -39,7 +39,9 @@ class Cache:
         )
         self._limits = [min(view.blocks for view in group) for group in self.groups]
         self._block_bytes = [sum(view.block_bytes for view in group) for group in self.groups]
-        self._spans = np.array([_span(view) for view in self.views], np.int64)
+        self._spans = np.array(
+            [_span(view, i) for i, group in enumerate(self.groups) for view in group], np.int64
+        )
 
     @property
     def views(self) -> list[View]:
@@ -68,25 +70,21 @@ class Cache:
         return sum(len(ids) * size for ids, size in zip(blocks, self._block_bytes, strict=True))
 
     def plan(self, blocks: Sequence[list[int]]) -> Plan:
-        """`blocks` must have passed `check`: the data path trusts a plan's addresses."""
-        spans, row = self._spans.copy(), 0
-        ids: list[int] = []
-        for group, more in zip(self.groups, blocks, strict=True):
-            spans[row : row + len(group), FIRST : COUNT + 1] = len(ids), len(more)
-            ids += more
-            row += len(group)
-        return Plan(spans, np.array(ids, np.int64), self.size_bytes(blocks))
+        """`blocks` must have passed `check`."""
+        return plan_of(self._spans, blocks)
 
 
 def _is_name(name: object) -> bool:
     return isinstance(name, str)
 
 
-def _span(view: View) -> tuple[int, ...]:
-    return view.address, view.stride, view.run_bytes, view.runs, view.run_stride, 0, 0
+def _span(view: View, group: int) -> Span:
+    return Span(view.address, view.stride, view.run_bytes, view.runs, view.run_stride, group)
 
 
 def _as_groups(blocks: Any) -> list[list[int]]:
+    if type(blocks) is list and set(map(type, blocks)) <= {int}:
+        return [blocks.copy()]  # the usual case, at a tenth of the cost
     try:
         items = _as_list(blocks)
         nested = items and (isinstance(items[0], Sequence) or np.ndim(items[0]) > 0)

@@ -8,7 +8,7 @@ import msgspec
 
 _PATTERN = re.compile(r"\A[0-9a-f]{32}\Z")
 
-Id = Annotated[str, msgspec.Meta(pattern=_PATTERN.pattern)]
+Id = Annotated[str, msgspec.Meta(min_length=32, max_length=32)]
 
 
 def new_id() -> str:

@@ -10,8 +10,10 @@ Offers and reads are named by tokens of the caller's choosing. Neither goes on t
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import IntEnum, StrEnum, auto
 from typing import Generic, TypeVar
+
+import msgspec
 
 from kvferry.errors import Failure, TransferError, UsageError
 from kvferry.protocol.messages import Cancel, Counts, Notice, Read, Release, Segment
@@ -30,13 +32,13 @@ class Ending(StrEnum):
     WITHDRAWN = "withdrawn"
 
 
-class State(Enum):
+class State(IntEnum):
     FILLING = auto()
     READY = auto()
     ENDED = auto()
 
 
-class Event(Enum):
+class Event(IntEnum):
     FILL = auto()
     COMPLETE = auto()
     END = auto()
@@ -54,8 +56,7 @@ TRANSITIONS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Serve(Generic[R]):
+class Serve(msgspec.Struct, Generic[R], frozen=True):
     """Send the segment and these blocks, seal them unless interrupted, then call `on_sent`."""
 
     read: R
@@ -63,21 +64,18 @@ class Serve(Generic[R]):
     blocks: list[list[int]]
 
 
-@dataclass(frozen=True, slots=True)
-class Refuse(Generic[R]):
+class Refuse(msgspec.Struct, Generic[R], frozen=True):
     read: R
     error: TransferError
 
 
-@dataclass(frozen=True, slots=True)
-class Interrupt(Generic[R]):
+class Interrupt(msgspec.Struct, Generic[R], frozen=True):
     """Stop serving this read as soon as possible."""
 
     read: R
 
 
-@dataclass(frozen=True, slots=True)
-class Free(Generic[O]):
+class Free(msgspec.Struct, Generic[O], frozen=True):
     """Nothing reads the offer's blocks any more."""
 
     offer: O

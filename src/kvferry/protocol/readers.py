@@ -7,7 +7,9 @@ abort or a time-out during the read only asks for an `Interrupt`, and the end co
 
 import math
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
+
+import msgspec
 
 from kvferry.errors import Failure, TransferError, UsageError
 from kvferry.protocol.messages import Counts, Notice, Read, Release, Renew
@@ -17,7 +19,7 @@ _RENEWALS_PER_LEASE = 3
 _MIN_RENEWAL_S = 0.01
 
 
-class State(Enum):
+class State(IntEnum):
     RESERVED = auto()  # has no blocks yet
     QUEUED = auto()  # waits for a connection
     READING = auto()
@@ -25,7 +27,7 @@ class State(Enum):
     FINISHED = auto()
 
 
-class Event(Enum):
+class Event(IntEnum):
     PULL = auto()
     START = auto()
     FAIL = auto()
@@ -47,31 +49,27 @@ TRANSITIONS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Dispatch:
+class Dispatch(msgspec.Struct, frozen=True):
     """Get a connection to the sender, then call `start`; if there is none to be had, `fail`."""
 
     reader: str
     sender: Endpoint
 
 
-@dataclass(frozen=True, slots=True)
-class Interrupt:
+class Interrupt(msgspec.Struct, frozen=True):
     """Stop this reader's connection as soon as possible."""
 
     reader: str
 
 
-@dataclass(frozen=True, slots=True)
-class Finish:
+class Finish(msgspec.Struct, frozen=True):
     """Nothing writes the reader's blocks any more."""
 
     reader: str
     error: TransferError | None
 
 
-@dataclass(frozen=True, slots=True)
-class Tell:
+class Tell(msgspec.Struct, frozen=True):
     sender: Endpoint
     notice: Notice
 
@@ -79,8 +77,7 @@ class Tell:
 Action = Dispatch | Interrupt | Finish | Tell
 
 
-@dataclass(frozen=True, slots=True)
-class Want:
+class Want(msgspec.Struct, frozen=True):
     """Which part of an offer to pull, and how long that may take."""
 
     start: Counts

@@ -1,6 +1,7 @@
-"""A ticket says where a handoff's offers are: `kvf1.<body>.<signature>`, in URL-safe base64."""
+"""A ticket says where a handoff's offers are: `kvf1.<URL-safe base64>.<signature in hex>`."""
 
-import base64
+import binascii
+import hashlib
 import hmac
 import re
 from typing import Annotated
@@ -13,7 +14,8 @@ from kvferry.protocol.ids import Id
 MAX_TICKET_CHARS = 1 << 16
 
 _FORMAT = "kvf1"
-_SHAPE = re.compile(r"(kvf\d{1,4})\.([\w-]+)\.([\w-]+)", re.ASCII)
+_SHAPE = re.compile(r"(kvf\d{1,4})\.[\w-]+\.\w+", re.ASCII)
+_TO_URL, _FROM_URL = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")
 
 
 class Endpoint(msgspec.Struct, frozen=True, array_like=True):
@@ -37,37 +39,46 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
 _decoder = msgspec.msgpack.Decoder(Ticket)
 
 
-def sign(ticket: Ticket, secret: bytes) -> str:
-    signed = f"{_FORMAT}.{_to_text(msgspec.msgpack.encode(ticket))}"
-    return f"{signed}.{_signature(signed, secret)}"
+class Signer:
+    """Keyed BLAKE2b: on the path of every handoff, it takes a fraction of an HMAC's time."""
+
+    def __init__(self, secret: bytes) -> None:
+        key = hashlib.blake2b(secret, person=b"kvferry ticket").digest()
+        self._keyed = hashlib.blake2b(key=key, digest_size=24)
+
+    def sign(self, ticket: Ticket) -> str:
+        body = binascii.b2a_base64(msgspec.msgpack.encode(ticket), newline=False)
+        signed = f"{_FORMAT}.{body.translate(_TO_URL, b'=').decode()}"
+        return f"{signed}.{self._signature(signed)}"
+
+    def verify(self, text: object) -> Ticket:
+        """Return what `text` says. Nothing is decoded before the signature has been checked."""
+        if not isinstance(text, str):
+            raise _bad(f"a ticket is a string, not {type(text).__name__}")
+        if len(text) > MAX_TICKET_CHARS:
+            raise _bad(f"a ticket has at most {MAX_TICKET_CHARS} characters, not {len(text)}")
+        signed, _, signature = text.rpartition(".")
+        form, _, body = signed.partition(".")
+        genuine = text.isascii() and hmac.compare_digest(signature, self._signature(signed))
+        if not genuine or form != _FORMAT:
+            raise _diagnose(text)
+        try:
+            return _decoder.decode(binascii.a2b_base64(body.encode().translate(_FROM_URL) + b"=="))
+        except (ValueError, RecursionError) as error:
+            raise _bad(f"the ticket is signed but unreadable: {error!r:.200}") from None
+
+    def _signature(self, signed: str) -> str:
+        digest = self._keyed.copy()
+        digest.update(signed.encode())
+        return digest.hexdigest()
 
 
-def verify(text: object, secret: bytes) -> Ticket:
-    """Return what `text` says. Nothing of it is decoded before the signature has been checked."""
-    if not isinstance(text, str):
-        raise _bad(f"a ticket is a string, not {type(text).__name__}")
-    if len(text) > MAX_TICKET_CHARS:
-        raise _bad(f"a ticket has at most {MAX_TICKET_CHARS} characters, not {len(text)}")
+def _diagnose(text: str) -> TransferError:
     if (match := _SHAPE.fullmatch(text)) is None:
-        raise _bad("this is not a kvferry ticket, or it was garbled")
-    form, body, signature = match.groups()
-    if form != _FORMAT:
-        raise TransferError(Failure.VERSION, f"the ticket's format is {form}, not {_FORMAT}")
-    if not hmac.compare_digest(signature, _signature(f"{form}.{body}", secret)):
-        raise _bad("wrong signature: the ticket was altered, or made with another secret")
-    try:
-        return _decoder.decode(base64.urlsafe_b64decode(body + "=="))
-    except (ValueError, RecursionError) as error:
-        raise _bad(f"the ticket is signed but unreadable: {error!r:.200}") from None
-
-
-def _signature(signed: str, secret: bytes) -> str:
-    # hmac.digest() would give up the GIL, which costs more than the hash.
-    return _to_text(hmac.new(secret, signed.encode(), "sha256").digest()[:24])
-
-
-def _to_text(data: bytes) -> str:
-    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+        return _bad("this is not a kvferry ticket, or it was garbled")
+    if match[1] != _FORMAT:
+        return TransferError(Failure.VERSION, f"the ticket's format is {match[1]}, not {_FORMAT}")
+    return _bad("wrong signature: the ticket was altered, or made with another secret")
 
 
 def _bad(detail: str) -> TransferError:

@@ -1,6 +1,6 @@
 """Checks on what callers pass to both `Sender` and `Receiver`."""
 
-import numbers
+import numpy as np
 
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.protocol.messages import MAX_BINDING_BYTES
@@ -11,6 +11,8 @@ PULL_TIMEOUT_S = 30.0
 
 _MAX_SECONDS = 7 * 24 * 3600
 _MAX_COUNT = 2**30
+_INTEGERS = (int, np.integer)
+_NUMBERS = (float, int, np.floating, np.integer)
 
 
 def check_binding(binding: object) -> bytes:
@@ -20,14 +22,14 @@ def check_binding(binding: object) -> bytes:
 
 
 def check_seconds(name: str, value: object, error: type[KVFerryError] = UsageError) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise error(f"{name} must be a number of seconds, not {value!r:.80}")
-    if not 0 < float(value) <= _MAX_SECONDS:
+    if not 0 < value <= _MAX_SECONDS:
         raise error(f"{name} must be above 0 and at most {_MAX_SECONDS} (a week), not {value}")
     return float(value)
 
 
 def check_count(name: str, value: object) -> int:
-    if not isinstance(value, numbers.Integral) or not 0 <= int(value) <= _MAX_COUNT:
+    if not isinstance(value, _INTEGERS) or not 0 <= int(value) <= _MAX_COUNT:
         raise UsageError(f"{name} must be an integer from 0 to {_MAX_COUNT}, not {value!r:.80}")
     return int(value)

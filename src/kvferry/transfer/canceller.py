@@ -5,7 +5,6 @@ from functools import partial
 from typing import Self
 
 from kvferry.errors import TransferError
-from kvferry.protocol import tickets
 from kvferry.protocol.messages import Cancel, Notice
 from kvferry.transfer.lanes import Lanes
 from kvferry.transfer.link import Link
@@ -31,7 +30,7 @@ class Canceller:
     def cancel(self, ticket: str) -> None:
         """Drop every claim of the ticket's handoff. Never blocks, never raises."""
         try:
-            parsed = tickets.verify(ticket, self._secret.key)
+            parsed = self._secret.signer.verify(ticket)
         except TransferError as error:
             logger.warning("cannot cancel a handoff: %s", error)
             return
@@ -50,7 +49,7 @@ class Canceller:
 
 def _deliver(link: Link, notice: Notice) -> None:
     try:
-        link.open().send(notice)
-    except (OSError, TransferError) as error:
+        link.open()
+        link.tell(notice)
+    except TransferError as error:
         logger.debug("a notice to %s was lost: %s", link.sender, error)
-        link.close()

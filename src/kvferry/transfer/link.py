@@ -8,7 +8,7 @@ from functools import partial
 from kvferry.errors import Failure, TransferError
 from kvferry.layout import Layout
 from kvferry.protocol import handshake
-from kvferry.protocol.messages import Challenge, Details, Use, Welcome
+from kvferry.protocol.messages import Challenge, Details, Notice, Use, Welcome
 from kvferry.protocol.tickets import Endpoint
 from kvferry.transfer.channel import HANDSHAKE_S, Channel
 from kvferry.transfer.secret import VARIABLE, Secret
@@ -47,6 +47,17 @@ class Link:
         except TransferError:
             self.close()
             raise
+
+    def tell(self, notice: Notice) -> bool:
+        """Send a notice if the connection is open. False if it was not sent."""
+        if self.channel is None:
+            return False
+        try:
+            self.channel.send(notice)
+        except OSError:
+            self.close()
+            return False
+        return True
 
     def interrupt(self) -> None:
         if (channel := self.channel) is not None:

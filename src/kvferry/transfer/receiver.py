@@ -1,18 +1,19 @@
 """`Receiver`: pulls offers into its own blocks."""
 
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+import msgspec
+
 from kvferry.errors import ConfigError, Failure, TransferError, UsageError
 from kvferry.layout import Blocks, Cache
-from kvferry.protocol import tickets
 from kvferry.protocol.ids import new_id
 from kvferry.protocol.proof import seed
-from kvferry.protocol.readers import Action, Dispatch, Finish, Interrupt, ReaderTable, Want
+from kvferry.protocol.readers import Action, Dispatch, Finish, Interrupt, ReaderTable, Tell, Want
 from kvferry.transfer import arguments, gil
 from kvferry.transfer.canceller import Courier
 from kvferry.transfer.driver import Driver, Later
@@ -26,8 +27,7 @@ from kvferry.transport import Flow, candidates
 LINKS_PER_SENDER = 4
 
 
-@dataclass(frozen=True)
-class Pulled:
+class Pulled(msgspec.Struct, frozen=True):
     size_bytes: int
     seconds: float
     transport: str
@@ -94,6 +94,7 @@ class Receiver:
         self._pulls: dict[str, Pull] = {}
         self._in_use: list[set[int]] = [set() for _ in self._cache.groups]
         self._lanes: Lanes[Pull] = Lanes("kvferry-pull", LINKS_PER_SENDER, link_to, self._run)
+        self._lane = threading.local()
         self._courier = Courier(self._secret)
         self._driver = Driver(self._table, self._act, "kvferry-deadlines")
         gil.hasten(self)
@@ -128,8 +129,8 @@ class Receiver:
         for pull in pulls:
             pull.exception()
         self._lanes.close()
-        self._courier.close()
         self._driver.close()
+        self._courier.close()
         gil.relax(self)
 
     def __enter__(self) -> Self:
@@ -142,7 +143,7 @@ class Receiver:
         self, blocks: Blocks, skip: Any, tokens: int | None, timeout_s: float, keep_if_unfit: bool
     ) -> tuple[list[list[int]], Want]:
         checked = self._cache.check(blocks)
-        skips = skip if isinstance(skip, Sequence) else [skip] * len(checked)
+        skips = skip if isinstance(skip, list | tuple) else [skip] * len(checked)
         if len(skips) != len(checked):
             raise UsageError(f"skip has {len(skips)} numbers for {len(checked)} cache groups")
         start = tuple(arguments.check_count("skip", count) for count in skips)
@@ -157,7 +158,7 @@ class Receiver:
         arguments.check_binding(binding)
         pull = Pull(self)
         try:
-            parsed = tickets.verify(ticket, self._secret.key)
+            parsed = self._secret.signer.verify(ticket)
         except TransferError as error:
             pull.set_exception(error)
             return pull
@@ -203,6 +204,7 @@ class Receiver:
             flow = Flow(seed(read), read.wait_ms / 1000)
             pull._reading = link, flow
         failure = read_into(self._memory, pull._blocks, link, read, flow)
+        self._lane.link = link
         with self._driver:
             self._table.on_quiet(pull._id, failure)
 
@@ -220,8 +222,15 @@ class Receiver:
             reading[1].stop()
             reading[0].interrupt()
         else:
-            self._courier.submit(action.sender, action.notice)
+            # After the future's result, so that its waiter is the first to run.
+            return partial(self._tell, action)
         return None
+
+    def _tell(self, tell: Tell) -> None:
+        # A lane that has just read from this sender has a free connection to it at hand.
+        link: Link | None = getattr(self._lane, "link", None)
+        if link is None or link.sender != tell.sender or not link.tell(tell.notice):
+            self._courier.submit(tell.sender, tell.notice)
 
     def _finish(self, pull: Pull, error: TransferError | None) -> Later:
         for in_use, ids in zip(self._in_use, pull._blocks, strict=False):

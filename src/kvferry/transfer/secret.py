@@ -4,18 +4,19 @@ import ipaddress
 import os
 import secrets
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvferry.errors import ConfigError
+from kvferry.protocol.tickets import Signer
 
 VARIABLE = "KVFERRY_SECRET"
 
 
-@dataclass(frozen=True)
 class Secret:
-    key: bytes = field(repr=False)
-    loopback_only: bool  # it came from the key file, so nobody chose to open this host
+    def __init__(self, key: bytes, loopback_only: bool) -> None:
+        self.key = key
+        self.signer = Signer(key)
+        self.loopback_only = loopback_only  # for the key file: nobody chose to open this host
 
     def permits(self, host: str) -> bool:
         return not self.loopback_only or is_loopback(host)

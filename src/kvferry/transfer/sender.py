@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from kvferry.errors import ConfigError, UsageError
 from kvferry.layout import Blocks, Cache
-from kvferry.protocol import tickets
 from kvferry.protocol.ids import is_id, new_id
 from kvferry.protocol.offers import Action, Ending, Free, Interrupt, OfferTable
 from kvferry.protocol.tickets import Endpoint, Ticket
@@ -101,7 +100,7 @@ class Sender:
     def ticket(self, handoff: str, *, early: bool = False) -> str:
         """Sign a ticket. The reader of an early one waits for an offer that does not exist yet."""
         ticket = Ticket(_check_handoff(handoff), (self.endpoint,), self._lease_s, early)
-        return tickets.sign(ticket, self._secret.key)
+        return self._secret.signer.sign(ticket)
 
     def close(self) -> None:
         """Withdraw every offer. Returns when nothing reads the cache any more."""

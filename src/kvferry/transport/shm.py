@@ -17,7 +17,7 @@ from kvferry.transport.base import Wire
 from kvferry.transport.stream import Stream
 
 DIRECTORY = Path("/dev/shm")
-RING_BYTES = RING_HEADER_BYTES + (1 << 20)
+RING_BYTES = RING_HEADER_BYTES + (512 << 10)
 
 
 class Shm:

@@ -9,9 +9,9 @@ from vllm.v1.request import RequestStatus
 
 from kvferry.engines.vllm.prompts import inputs_of
 from kvferry.engines.vllm.shared import Shared, handoff_tokens, params_of
-from kvferry.protocol import tickets
 from kvferry.protocol.coordinator import Announce, Ended, Fill
 from kvferry.protocol.ids import is_id, new_id
+from kvferry.protocol.offers import Ending
 from kvferry.protocol.tickets import Endpoint, Ticket
 
 logger = logging.getLogger(__name__)
@@ -60,13 +60,14 @@ class Exports:
             self._count_held(task, 1)
         # Even with nothing to offer there is a ticket: a batch's other prompts depend on it.
         ticket = Ticket(handoff, self.senders, shared.settings.lease_s)
-        signed = tickets.sign(ticket, shared.secret.key)
+        signed = shared.secret.signer.sign(ticket)
         return held, {"do_remote_prefill": True, "do_remote_decode": False, "ticket": signed}
 
     def on_ended(self, ended: Ended[Any]) -> bool:
         """True if the request's blocks were held, and may now be freed."""
         self._families.leave(ended.request)
-        self._shared.stats.count("offers", ended.verdict.cause.code)
+        unpulled = (one.code for one in ended.verdict.outcomes if one.code != Ending.PULLED)
+        self._shared.stats.count("offers", next(unpulled, Ending.PULLED.value))
         if isinstance(ended.blocks, Fill):
             self._count_held(ended.blocks, -1)
         return ended.blocks is not None

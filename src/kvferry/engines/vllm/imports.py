@@ -6,13 +6,16 @@ from typing import Any
 from kvferry.engines.vllm.prompts import inputs_of
 from kvferry.engines.vllm.shared import Shared, handoff_tokens, params_of
 from kvferry.errors import Failure, TransferError
-from kvferry.protocol import tickets
 from kvferry.protocol.coordinator import Ended, Load, Reserve
 from kvferry.protocol.ledger import OK
 
 logger = logging.getLogger(__name__)
 
 UNNEEDED = "unneeded"  # the engine had the tokens already, or would not use ours
+
+# After these no prompt of the handoff can be pulled here, and no release may have reached its
+# offers: the sender has other ranks than we do, or we have no binding to release by.
+_UNRELEASED = (Failure.LAYOUT, Failure.WEIGHTS)
 
 
 class Imports:
@@ -22,12 +25,15 @@ class Imports:
         self._local_tokens: dict[Any, int] = {}
 
     def on_new_request(self, request: Any) -> None:
+        if not isinstance(request.kv_transfer_params, dict):
+            # `extra_args` can carry anything here, and vLLM's scheduler is about to call `get`.
+            request.kv_transfer_params = None
         params, shared = params_of(request), self._shared
         if not params.get("do_remote_prefill"):
             return
         ticket = params.get("ticket", "")
         try:
-            tickets.verify(ticket, shared.secret.key)
+            shared.secret.signer.verify(ticket)
         except TransferError as error:
             self._count_failure(request, error.code.value, error.detail)
             return
@@ -73,8 +79,7 @@ class Imports:
             self._shared.stats.count("pulls", cause.code if load else UNNEEDED)
         else:
             self._count_failure(request, cause.code, cause.detail)
-        if cause.code == Failure.LAYOUT and isinstance(ended.began, Reserve):
-            # The sender may have more ranks than we do, and those have heard nothing.
+        if cause.code in _UNRELEASED and isinstance(ended.began, Reserve):
             self._shared.coordinator.abandon(ended.began.ticket)
         if load is not None and not request.is_finished():
             self.failed.add(request.request_id)

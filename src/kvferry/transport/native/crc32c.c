@@ -5,8 +5,9 @@
 #include <string.h>
 
 #define POLYNOMIAL 0x82F63B78u /* bit-reversed, like every value here: bit 31 is x^0 */
-#define LANE_BYTES 1024
+#define LANE_BYTES 1344 /* three lanes fill most of a 4 KiB page */
 #define LINE_BYTES 64
+#define AHEAD_BYTES 4096
 #define INLINE static inline __attribute__((always_inline))
 
 typedef enum { SUM, COPY, STREAM } Mode;
@@ -22,24 +23,27 @@ static uint32_t times_x_to(uint32_t value, size_t power) {
 }
 
 /* The three entry points of a kernel, each with its mode folded in at compile time. */
-#define ENTRY_POINTS(kernel, attributes)                                                          \
-    attributes static uint32_t kernel##_sum(uint32_t state, const uint8_t *source, size_t size) { \
-        return kernel(state, (uint8_t *)source, source, size, SUM);                               \
-    }                                                                                             \
-    attributes static uint32_t kernel##_copy(uint32_t state, uint8_t *target,                     \
-                                             const uint8_t *source, size_t size) {                \
-        return kernel(state, target, source, size, COPY);                                         \
-    }                                                                                             \
-    attributes static uint32_t kernel##_stream(uint32_t state, uint8_t *target,                   \
-                                               const uint8_t *source, size_t size) {              \
-        if ((uintptr_t)target % LINE_BYTES) return kernel##_copy(state, target, source, size);    \
-        return kernel(state, target, source, size, STREAM);                                       \
+#define ENTRY_POINTS(kernel, attributes)                                                       \
+    attributes static uint32_t kernel##_sum(uint32_t state, Input input) {                     \
+        return kernel(state, input, (uint8_t *)input.bytes, SUM);                              \
+    }                                                                                          \
+    attributes static uint32_t kernel##_copy(uint32_t state, Input input, uint8_t *target) {   \
+        return kernel(state, input, target, COPY);                                             \
+    }                                                                                          \
+    attributes static uint32_t kernel##_stream(uint32_t state, Input input, uint8_t *target) { \
+        if ((uintptr_t)target % LINE_BYTES) return kernel##_copy(state, input, target);        \
+        return kernel(state, input, target, STREAM);                                           \
     }
 
-INLINE uint32_t table(uint32_t state, uint8_t *target, const uint8_t *source, size_t size,
-                      Mode mode) {
-    if (mode != SUM) memcpy(target, source, size);
-    for (size_t i = 0; i < size; i++) state = (state >> 8) ^ byte_table[(state ^ source[i]) & 255];
+INLINE void prefetch_ahead(Input input, size_t at) {
+    at += input.size < AHEAD_BYTES ? input.size : AHEAD_BYTES;
+    __builtin_prefetch(at < input.size ? input.bytes + at : input.next + (at - input.size));
+}
+
+INLINE uint32_t table(uint32_t state, Input input, uint8_t *target, Mode mode) {
+    if (mode != SUM) memcpy(target, input.bytes, input.size);
+    for (size_t i = 0; i < input.size; i++)
+        state = (state >> 8) ^ byte_table[(state ^ input.bytes[i]) & 255];
     return state;
 }
 ENTRY_POINTS(table, )
@@ -81,18 +85,27 @@ LANES_TARGET INLINE uint32_t one_lane(uint32_t state, const uint8_t *source, siz
     return state;
 }
 
-LANES_TARGET INLINE uint32_t one_line(uint32_t state, uint8_t *target, const uint8_t *source,
+LANES_TARGET INLINE uint32_t one_line(uint32_t state, Input input, uint8_t *target, size_t at,
                                       Mode mode) {
-    __builtin_prefetch(source + 3 * LANE_BYTES);
+    const uint8_t *line = input.bytes + at;
+    prefetch_ahead(input, at);
 #ifdef __x86_64__
     if (mode == STREAM) {
-        for (int i = 0; i < 4; i++)
-            _mm_stream_si128((__m128i *)target + i, _mm_loadu_si128((const __m128i *)source + i));
-        return one_lane(state, source, LINE_BYTES);
+        for (int i = 0; i < LINE_BYTES; i += 16)
+            _mm_stream_si128((void *)(target + at + i), _mm_loadu_si128((const void *)(line + i)));
+        return one_lane(state, line, LINE_BYTES);
     }
 #endif
-    if (mode != SUM) memcpy(target, source, LINE_BYTES);
-    return one_lane(state, source, LINE_BYTES);
+    if (mode != SUM) memcpy(target + at, line, LINE_BYTES);
+    return one_lane(state, line, LINE_BYTES);
+}
+
+LANES_TARGET INLINE uint32_t finish(uint32_t state, Input input, uint8_t *target, size_t at,
+                                    Mode mode) {
+    for (; input.size - at >= LINE_BYTES; at += LINE_BYTES)
+        state = one_line(state, input, target, at, mode);
+    if (mode != SUM && at < input.size) memcpy(target + at, input.bytes + at, input.size - at);
+    return one_lane(state, input.bytes + at, input.size - at);
 }
 
 INLINE uint32_t skip_lane(uint32_t state) {
@@ -101,31 +114,24 @@ INLINE uint32_t skip_lane(uint32_t state) {
 }
 
 /* The instruction takes three cycles but can start every cycle, so three sums run side by side. */
-LANES_TARGET INLINE uint32_t lanes(uint32_t state, uint8_t *target, const uint8_t *source,
-                                   size_t size, Mode mode) {
+LANES_TARGET INLINE uint32_t lanes(uint32_t state, Input input, uint8_t *target, Mode mode) {
     size_t at = 0;
-    for (; size - at >= 3 * LANE_BYTES; at += 3 * LANE_BYTES) {
+    for (; input.size - at >= 3 * LANE_BYTES; at += 3 * LANE_BYTES) {
         uint32_t second = 0, third = 0;
         for (size_t i = at; i < at + LANE_BYTES; i += LINE_BYTES) {
-            state = one_line(state, target + i, source + i, mode);
-            second = one_line(second, target + i + LANE_BYTES, source + i + LANE_BYTES, mode);
-            third = one_line(third, target + i + 2 * LANE_BYTES, source + i + 2 * LANE_BYTES, mode);
+            state = one_line(state, input, target, i, mode);
+            second = one_line(second, input, target, i + LANE_BYTES, mode);
+            third = one_line(third, input, target, i + 2 * LANE_BYTES, mode);
         }
         state = skip_lane(skip_lane(state) ^ second) ^ third;
     }
-    for (; size - at >= LINE_BYTES; at += LINE_BYTES)
-        state = one_line(state, target + at, source + at, mode);
-    if (mode != SUM) memcpy(target + at, source + at, size - at);
-    return one_lane(state, source + at, size - at);
+    return finish(state, input, target, at, mode);
 }
 ENTRY_POINTS(lanes, LANES_TARGET)
 #endif
 
 #ifdef __x86_64__
 #define FOLD_TARGET __attribute__((target("sse4.2,avx512f,vpclmulqdq")))
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
 
 /* Multipliers that move the two halves of a 128-bit value one or four lines further on. */
 static uint64_t one_line_on[2], four_lines_on[2];
@@ -140,11 +146,11 @@ static bool fold_usable(void) {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq");
 }
 
-FOLD_TARGET INLINE __m512i take_line(uint8_t *target, const uint8_t *source, Mode mode) {
-    __m512i line = _mm512_loadu_si512(source);
-    if (AHEAD) __builtin_prefetch(source + AHEAD);
-    if (mode == COPY) _mm512_storeu_si512(target, line);
-    if (mode == STREAM) _mm512_stream_si512((__m512i *)target, line);
+FOLD_TARGET INLINE __m512i take_line(Input input, uint8_t *target, size_t at, Mode mode) {
+    __m512i line = _mm512_loadu_si512(input.bytes + at);
+    prefetch_ahead(input, at);
+    if (mode == COPY) _mm512_storeu_si512(target + at, line);
+    if (mode == STREAM) _mm512_stream_si512((void *)(target + at), line);
     return line;
 }
 
@@ -156,28 +162,24 @@ FOLD_TARGET INLINE __m512i fold_onto(__m512i earlier, const uint64_t pair[2], __
 }
 
 /* Folds the input into one line with the same remainder, then sums that line. */
-FOLD_TARGET INLINE uint32_t fold(uint32_t state, uint8_t *target, const uint8_t *source,
-                                 size_t size, Mode mode) {
+FOLD_TARGET INLINE uint32_t fold(uint32_t state, Input input, uint8_t *target, Mode mode) {
     size_t at = 0;
-    if (size >= 4 * LINE_BYTES) {
+    if (input.size >= 4 * LINE_BYTES) {
         const uint64_t pair[2] = {four_lines_on[0], four_lines_on[1]};
         __m512i sums[4];
-        for (int i = 0; i < 4; i++, at += LINE_BYTES)
-            sums[i] = take_line(target + at, source + at, mode);
+        for (int i = 0; i < 4; i++, at += LINE_BYTES) sums[i] = take_line(input, target, at, mode);
         sums[0] = _mm512_xor_si512(sums[0], _mm512_maskz_set1_epi32(1, (int)state));
-        while (size - at >= 4 * LINE_BYTES) {
+        while (input.size - at >= 4 * LINE_BYTES) {
 #pragma GCC unroll 4
             for (int i = 0; i < 4; i++, at += LINE_BYTES)
-                sums[i] = fold_onto(sums[i], pair, take_line(target + at, source + at, mode));
+                sums[i] = fold_onto(sums[i], pair, take_line(input, target, at, mode));
         }
         for (int i = 1; i < 4; i++) sums[0] = fold_onto(sums[0], one_line_on, sums[i]);
         uint8_t last[LINE_BYTES];
         _mm512_storeu_si512(last, sums[0]);
         state = one_lane(0, last, LINE_BYTES);
     }
-    if (at == size) return state;
-    if (mode != SUM) memcpy(target + at, source + at, size - at);
-    return one_lane(state, source + at, size - at);
+    return finish(state, input, target, at, mode);
 }
 ENTRY_POINTS(fold, FOLD_TARGET)
 #endif

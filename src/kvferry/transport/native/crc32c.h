@@ -6,13 +6,21 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* A stretch of input. `next` is where the input goes on, and is only prefetched: a cache's pieces
+ * lie far apart, and the CPU cannot guess the next one. */
+typedef struct {
+    const uint8_t *bytes;
+    size_t size;
+    const uint8_t *next;
+} Input;
+
 typedef struct {
     const char *name;
     bool (*usable)(void);
-    uint32_t (*sum)(uint32_t state, const uint8_t *source, size_t size);
-    uint32_t (*copy)(uint32_t state, uint8_t *target, const uint8_t *source, size_t size);
+    uint32_t (*sum)(uint32_t state, Input input);
+    uint32_t (*copy)(uint32_t state, Input input, uint8_t *target);
     /* Like copy, but past the CPU's caches where it can. Call crc32c_flush before publishing. */
-    uint32_t (*stream)(uint32_t state, uint8_t *target, const uint8_t *source, size_t size);
+    uint32_t (*stream)(uint32_t state, Input input, uint8_t *target);
 } Crc32c;
 
 /* Every kernel in this build, fastest first, ended by one without a name. */

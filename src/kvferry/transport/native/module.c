@@ -25,9 +25,9 @@ typedef struct {
 } Call;
 
 static int move_framing(Move move, const Call *call, void *bytes, size_t size) {
-    const Span span = {(int64_t)(uintptr_t)bytes, 0, (int64_t)size, 1, 0, 0, size > 0};
-    const int64_t block = 0;
-    Cursor cursor = cursor_over(&span, 1, &block);
+    const Span span = {(int64_t)(uintptr_t)bytes, 0, (int64_t)size, 1, 0, 0};
+    const int64_t one_block[] = {2, 3, 0};
+    Cursor cursor = cursor_over(&span, size > 0, one_block);
     return move(&call->wire, &cursor, call->flow.buf, false);
 }
 
@@ -61,14 +61,15 @@ static const char *prepare(Call *call) {
         return "a flow or a plan has the wrong size";
     const Span *spans = call->spans.buf;
     size_t count = (size_t)call->spans.len / sizeof(Span);
-    int64_t blocks = call->blocks.len / (Py_ssize_t)sizeof(int64_t);
+    const int64_t *blocks = call->blocks.buf, size = call->blocks.len / (Py_ssize_t)sizeof *blocks;
     for (const Span *span = spans; span < spans + count; span++)
-        if (span->run_bytes < 1 || span->runs < 1 || span->first < 0 || span->count < 0 ||
-            span->count > blocks - span->first)
+        if (span->run_bytes < 1 || span->runs < 1 || span->group < 0 || span->group >= size - 1 ||
+            blocks[span->group] < 0 || blocks[span->group + 1] < 0 ||
+            blocks[span->group + 1] > size)
             return "a span is empty, or reaches past the plan's blocks";
     call->wire.ring = call->ring.len ? call->ring.buf : NULL;
     call->wire.ring_bytes = (size_t)call->ring.len;
-    call->cursor = cursor_over(spans, count, call->blocks.buf);
+    call->cursor = cursor_over(spans, count, blocks);
     return NULL;
 }
 
@@ -114,11 +115,11 @@ static PyObject *py_crc32c(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "sy*I|w*p", &name, &source, &value, &target, &stream)) return NULL;
     const Crc32c *kernel = kernel_named(name);
     bool valid = kernel && (!target.obj || target.len == source.len);
-    size_t size = (size_t)source.len;
+    const Input input = {source.buf, (size_t)source.len, source.buf};
     if (valid && target.obj)
-        value = ~(stream ? kernel->stream : kernel->copy)(~value, target.buf, source.buf, size);
+        value = ~(stream ? kernel->stream : kernel->copy)(~value, input, target.buf);
     else if (valid)
-        value = ~kernel->sum(~value, source.buf, size);
+        value = ~kernel->sum(~value, input);
     crc32c_flush();
     PyBuffer_Release(&source);
     PyBuffer_Release(&target);

@@ -4,9 +4,9 @@
 
 #include "crc32c.h"
 
-/* One piece for each of blocks[first .. first + count). Mirrors layout/plan.py. */
+/* One piece for each block of a group. Mirrors layout/plan.py. */
 typedef struct {
-    int64_t address, stride, run_bytes, runs, run_stride, first, count;
+    int64_t address, stride, run_bytes, runs, run_stride, group;
 } Span;
 
 typedef struct {
@@ -33,8 +33,10 @@ static inline bool flow_stopped(const Flow *flow) {
 static inline bool cursor_done(const Cursor *cursor) { return cursor->span == cursor->end; }
 
 static inline void cursor_settle(Cursor *cursor) {
-    while (!cursor_done(cursor) && cursor->index == cursor->span->count)
-        cursor->index = 0, cursor->span++;
+    for (; !cursor_done(cursor); cursor->span++, cursor->index = 0) {
+        const int64_t *bounds = cursor->blocks + cursor->span->group;
+        if (cursor->index < bounds[1] - bounds[0]) return;
+    }
 }
 
 static inline Cursor cursor_over(const Span *spans, size_t count, const int64_t *blocks) {
@@ -45,7 +47,8 @@ static inline Cursor cursor_over(const Span *spans, size_t count, const int64_t 
 
 static inline uint8_t *cursor_address(const Cursor *cursor) {
     const Span *span = cursor->span;
-    int64_t piece = span->address + cursor->blocks[span->first + cursor->index] * span->stride;
+    int64_t block = cursor->blocks[cursor->blocks[span->group] + cursor->index];
+    int64_t piece = span->address + block * span->stride;
     return (uint8_t *)(uintptr_t)(piece + cursor->run * span->run_stride + cursor->offset);
 }
 
@@ -67,6 +70,14 @@ static inline bool cursor_skip(Cursor *cursor, size_t size) {
     return true;
 }
 
+/* The next size bytes of the plan, which lie in the current run, as a kernel's input. */
+static inline Input cursor_input(const Cursor *cursor, size_t size) {
+    Cursor after = *cursor;
+    cursor_skip(&after, size);
+    const uint8_t *bytes = cursor_address(cursor);
+    return (Input){bytes, size, cursor_done(&after) ? bytes : cursor_address(&after)};
+}
+
 /* The CRC state to go on from. Each piece has a seed of its own, so pieces cannot trade places. */
 static inline uint32_t flow_state(const Flow *flow, const Cursor *cursor) {
     return cursor->offset || cursor->run ? flow->partial : flow->seed + flow->pieces * 0x9E3779B1u;
@@ -76,7 +87,8 @@ static inline uint32_t flow_state(const Flow *flow, const Cursor *cursor) {
 static inline void flow_advance(Flow *flow, Cursor *cursor, size_t size, uint32_t state) {
     flow->partial = state;
     if (!cursor_skip(cursor, size)) return;
-    flow->checksum = crc32c->sum(flow->checksum, (const uint8_t *)&state, sizeof state);
+    const uint8_t *bytes = (const uint8_t *)&state;
+    flow->checksum = crc32c->sum(flow->checksum, (Input){bytes, sizeof state, bytes});
     flow->pieces++;
 }
 

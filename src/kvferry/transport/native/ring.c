@@ -6,38 +6,29 @@
 #include <errno.h>
 #include <linux/futex.h>
 #include <poll.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "wire.h"
 
-#ifndef STEP_BYTES
 #define STEP_BYTES (64 * 1024) /* how often an end tells the other of its progress */
-#endif
-#ifndef SPIN_NS
-#define SPIN_NS 50000
-#endif
 #define NAP_NS 10000000 /* how soon a sleeper notices a stop or a dead peer */
 
 /* One for each end, in a cache line of its own. Positions count bytes and wrap at 2^32. */
 typedef struct {
     _Alignas(128) uint32_t position;
+    int32_t cpu;      /* where this end ran last */
     uint32_t watched; /* the other end sleeps until position changes */
 } Mark;
-
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
 
 static uint32_t position_of(const Mark *mark) {
     return __atomic_load_n(&mark->position, __ATOMIC_SEQ_CST);
 }
 
 static void publish(Mark *mark, uint32_t position) {
+    __atomic_store_n(&mark->cpu, sched_getcpu(), __ATOMIC_RELAXED);
     __atomic_store_n(&mark->position, position, __ATOMIC_SEQ_CST);
     if (__atomic_load_n(&mark->watched, __ATOMIC_SEQ_CST) &&
         __atomic_exchange_n(&mark->watched, 0, __ATOMIC_SEQ_CST))
@@ -59,10 +50,12 @@ static void relax(void) {
 
 static int wait_for_change(const Wire *wire, Mark *mark, uint32_t seen, const Flow *flow) {
     const struct timespec nap = {.tv_nsec = NAP_NS};
+    /* Spinning on the CPU that the other end needs would only hold it up. */
+    bool spin = __atomic_load_n(&mark->cpu, __ATOMIC_RELAXED) != sched_getcpu();
     int64_t start_ns = now_ns();
     while (position_of(mark) == seen) {
         int64_t waited_ns = now_ns() - start_ns;
-        if (waited_ns < SPIN_NS) {
+        if (spin && waited_ns < SPIN_NS) {
             relax();
             continue;
         }
@@ -84,8 +77,8 @@ static size_t copy(uint8_t *stretch, size_t size, Cursor *cursor, Flow *flow, bo
         uint8_t *piece = cursor_address(cursor), *slot = stretch + done;
         if (summed) {
             uint32_t state = flow_state(flow, cursor);
-            state = sending ? crc32c->copy(state, slot, piece, run)
-                            : crc32c->stream(state, piece, slot, run);
+            state = sending ? crc32c->copy(state, cursor_input(cursor, run), slot)
+                            : crc32c->stream(state, (Input){slot, run, slot + run}, piece);
             flow_advance(flow, cursor, run, state);
         } else {
             memcpy(sending ? slot : piece, sending ? piece : slot, run);

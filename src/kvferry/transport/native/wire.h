@@ -2,6 +2,8 @@
 #ifndef KVFERRY_WIRE_H
 #define KVFERRY_WIRE_H
 
+#include <time.h>
+
 #include "plan.h"
 
 /* Functions return 0 or an errno: ECANCELED when the flow was stopped, ETIMEDOUT when the peer
@@ -15,6 +17,15 @@ typedef struct {
 } Wire;
 
 #define RING_HEADER_BYTES 4096
+
+/* Falling asleep and being woken takes longer than most waits inside a transfer. */
+#define SPIN_NS 100000
+
+static inline int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
 
 /* With a flow's checksum, or with `summed` false for framing that is no part of the plan. */
 int socket_send(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
