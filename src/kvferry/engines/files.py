@@ -8,7 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
-CONFIGS = ("config.json", "params.json", "adapter_config.json", "*quant*.json", "*.py")
+CONFIGS = (
+    *("config.json", "params.json", "adapter_config.json", "*quant*.json", "*.py"),
+    "*.index.json",  # it says which of the weights' files are loaded
+)
 
 _THREADS = 8
 
