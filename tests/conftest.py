@@ -5,15 +5,18 @@ import os
 
 import pytest
 
+# Before another conftest imports vLLM: the official build finds no platform without a GPU.
+os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+os.environ["VLLM_NO_USAGE_STATS"] = "1"
+
+pytest.register_assert_rewrite("tests.engines.pair", "tests.scheduler.pair")
+
 
 def pytest_addoption(parser):
     parser.addoption("--expect-vllm", metavar="VERSION", help="fail unless this vLLM is imported")
 
 
 def pytest_configure(config):
-    # Before any test module imports vLLM: the official build finds no platform without a GPU.
-    os.environ["VLLM_TARGET_DEVICE"] = "cpu"
-    os.environ["VLLM_NO_USAGE_STATS"] = "1"
     if expected := config.getoption("--expect-vllm"):
         import vllm
 

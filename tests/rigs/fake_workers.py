@@ -127,6 +127,9 @@ class FakeWorker:
         metadata = self.connector.get_handshake_metadata()
         return None if metadata is None else {(0, self.rank): metadata}
 
+    def reload_weights(self) -> None:
+        pass
+
     def shutdown(self) -> None:
         if self.connector is not None:
             self.connector.shutdown()

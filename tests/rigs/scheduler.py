@@ -89,6 +89,7 @@ class SteppedEngine:
         self.connector = self.scheduler.connector
         self.workers = self._executor.workers
         self.outputs: dict[str, Output] = {}
+        self.connector_stats: list[dict[str, Any]] = []  # as the front end would get them
         self.in_flight: deque[Step] = deque()
         self._model = FakeModel(config.model_config.model, [w.cache for w in self.workers])
         self._closed = False
@@ -147,6 +148,8 @@ class SteppedEngine:
         for batch in self.scheduler.update_from_output(step.plan, step.result).values():
             for news in batch.outputs:
                 self.outputs[news.request_id].extend(news)
+            if batch.scheduler_stats and (stats := batch.scheduler_stats.kv_connector_stats):
+                self.connector_stats.append(stats)
 
     def step(self) -> None:
         """One turn of the engine's loop; nothing when idle. Async scheduling runs a step ahead."""

@@ -37,6 +37,7 @@ def make_config(
         "max_model_len": min(4096, (num_blocks - 1) * block_size),
         "max_num_seqs": min(32, max_num_batched_tokens),
         "distributed_executor_backend": "mp",
+        "worker_cls": "tests.rigs.fake_workers.FakeWorker",
         "skip_tokenizer_init": True,
         "enforce_eager": True,
     }
