@@ -1,0 +1,92 @@
+"""A folder's digest follows the files that shape the output, and nothing else."""
+
+import os
+import shutil
+
+import pytest
+
+from kvferry.engines import files
+from kvferry.engines.files import digest_folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    for name in ("a.safetensors", "b.safetensors", "config.json"):
+        (folder / name).write_text(name)
+    return folder
+
+
+@pytest.fixture
+def notes(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVFERRY_CACHE_DIR", str(tmp_path / "notes"))
+    return tmp_path / "notes"
+
+
+def test_copies_and_links_have_the_same_digest(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    links = shutil.copytree(folder, tmp_path / "links", copy_function=os.symlink)
+    assert digest_folder(folder) == digest_folder(copy) == digest_folder(links)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("a.safetensors", "c.safetensors", "pytorch_model.bin", "model.gguf", "config.json"),
+        *("adapter_config.json", "hf_quant_config.json", "modeling.py"),
+        "model.safetensors.index.json",  # It chooses among the files of weights.
+    ],
+)
+def test_a_file_that_shapes_the_output_counts(folder, name):
+    before = digest_folder(folder)
+    (folder / name).write_text("other")
+    assert digest_folder(folder) != before
+
+
+def test_other_files_do_not_count(folder):
+    before = digest_folder(folder)
+    for name in ("README.md", "tokenizer.json", "generation_config.json"):
+        (folder / name).write_text("other")
+    (folder / "folder.bin").mkdir()
+    assert digest_folder(folder) == before
+
+
+def test_swapped_shards_count(folder):
+    before = digest_folder(folder)
+    (folder / "a.safetensors").write_text("b.safetensors")
+    (folder / "b.safetensors").write_text("a.safetensors")
+    assert digest_folder(folder) != before
+
+
+def test_a_model_may_be_one_file(folder):
+    assert digest_folder(folder / "a.safetensors") != digest_folder(folder / "b.safetensors")
+
+
+def test_a_rewrite_that_keeps_size_and_time_is_noticed(folder):
+    path = folder / "a.safetensors"
+    status, before = path.stat(), digest_folder(folder)
+    path.write_text("A.safetensors")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert digest_folder(folder) != before
+
+
+def test_unchanged_files_are_read_once(folder, monkeypatch):
+    before = digest_folder(folder)
+    monkeypatch.setattr(files, "_read", lambda path: pytest.fail(f"{path} was read again"))
+    assert digest_folder(folder) == before
+
+
+@pytest.mark.parametrize("spoil", [lambda note: note[:-9], lambda _: b"\xff\n", lambda _: b""])
+def test_a_spoiled_note_is_not_believed(folder, notes, spoil):
+    before = digest_folder(folder)
+    for note in (notes / "digests").iterdir():
+        note.write_bytes(spoil(note.read_bytes()))
+    assert digest_folder(folder) == before
+
+
+def test_it_works_with_no_place_for_notes(folder, notes):
+    before = digest_folder(folder)
+    shutil.rmtree(notes)
+    notes.touch()
+    assert digest_folder(folder) == before
