@@ -212,8 +212,9 @@ class ReaderTable:
     def _finish(self, reader: _Reader) -> None:
         del self._readers[reader.id]
         error, want = reader.error, reader.want
+        unfit = error is not None and error.code in (Failure.LENGTH, Failure.LAYOUT)
+        if not (unfit and want is not None and want.keep_if_unfit):
+            # First, because whoever hears of the end may close the receiver or exit.
+            release = Release(reader.ticket.handoff, reader.binding, reader.id, error is None)
+            self._actions.append(Tell(reader.sender, release))
         self._actions.append(Finish(reader.id, error))
-        if error and error.code in (Failure.LENGTH, Failure.LAYOUT) and want and want.keep_if_unfit:
-            return
-        release = Release(reader.ticket.handoff, reader.binding, reader.id, pulled=error is None)
-        self._actions.append(Tell(reader.sender, release))

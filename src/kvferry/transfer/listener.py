@@ -24,10 +24,12 @@ class Listener:
     def __init__(
         self, host: str, port: int, serve: Callable[[Channel, Callable[[], None]], None]
     ) -> None:
+        if not isinstance(port, int) or not 0 <= port <= 65535:
+            raise ConfigError(f"port must be an integer from 0 to 65535, not {port!r}")
         try:
             family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self._socket = socket.create_server(address[:2], family=family, backlog=1024)
-        except (OSError, OverflowError, UnicodeError) as error:
+        except (OSError, UnicodeError) as error:
             raise ConfigError(f"cannot listen on {host!r}, port {port}: {error}") from error
         self.address: str = self._socket.getsockname()[0]
         self.port: int = self._socket.getsockname()[1]

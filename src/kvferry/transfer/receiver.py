@@ -222,7 +222,6 @@ class Receiver:
             reading[1].stop()
             reading[0].interrupt()
         else:
-            # After the future's result, so that its waiter is the first to run.
             return partial(self._tell, action)
         return None
 

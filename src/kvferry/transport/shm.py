@@ -12,12 +12,12 @@ from pathlib import Path
 
 from kvferry.protocol.ids import is_id, new_id
 from kvferry.protocol.messages import Details
-from kvferry.transport._native import RING_HEADER_BYTES
+from kvferry.transport import _native
 from kvferry.transport.base import Wire
 from kvferry.transport.stream import Stream
 
 DIRECTORY = Path("/dev/shm")
-RING_BYTES = RING_HEADER_BYTES + (512 << 10)
+RING_BYTES = _native.RING_HEADER_BYTES + (512 << 10)
 
 
 class Shm:

@@ -19,7 +19,7 @@ typedef struct {
 #define RING_HEADER_BYTES 4096
 
 /* Falling asleep and being woken takes longer than most waits inside a transfer. */
-#define SPIN_NS 100000
+#define SPIN_NS 200000
 
 static inline int64_t now_ns(void) {
     struct timespec now;

@@ -1,0 +1,1 @@
+"""Benchmarks. Each runs as a module: `python -m benchmarks.transfer`."""

@@ -1,0 +1,100 @@
+"""The two processes of a transfer benchmark. All contenders use the same two caches."""
+
+import ctypes
+import re
+import threading
+import time
+from pathlib import Path
+
+from benchmarks import nixl_peer, workloads
+
+SECRET = "benchmark"
+BINDING = b"b" * 32
+
+
+class End:
+    def __init__(self, workload, huge_pages):
+        self.pool = workloads.allocate(workload, huge_pages)
+        self.layers = workloads.as_layers(self.pool)
+        self.agents = {}
+        self._before_kib = _status_kib("VmRSS")  # kvferry is imported later, so it counts
+
+    def add_agent(self, name, setting):
+        self.agents[name] = nixl_peer.Agent(f"{type(self).__name__} {name}", self.pool, setting)
+        return self.agents[name].card()
+
+    def meet(self, name, card):
+        self.agents[name].meet(card)
+
+    def cpu_s(self):
+        return time.process_time()
+
+    def peak_mib(self):
+        return (_status_kib("VmHWM") - self._before_kib) / 1024
+
+
+class Source(End):
+    def __init__(self, workload, huge_pages):
+        super().__init__(workload, huge_pages)
+        import kvferry
+
+        self._sender = kvferry.Sender(self.layers, secret=SECRET)
+        self._rest = threading.Event()
+        self._busy = None
+
+    def offer(self, blocks):
+        start_s = time.perf_counter()
+        self._offer = self._sender.offer(blocks, binding=BINDING)
+        ticket = self._offer.ticket
+        return ticket, time.perf_counter() - start_s
+
+    def wait_released(self):
+        assert self._offer.released.result(10) == "pulled"
+
+    def serve(self, name):
+        self.agents[name].serve()
+
+    def start_busy(self, spin):
+        self._rest.clear()
+        self._busy = threading.Thread(target=self._hold_gil, args=(spin,))
+        self._busy.start()
+
+    def stop_busy(self):
+        self._rest.set()
+        self._busy.join()
+
+    def _hold_gil(self, spin):
+        """Without `spin` it naps with the GIL held: a busy thread that has a core of its own."""
+        nap = ctypes.PyDLL(None).usleep
+        while not self._rest.is_set():
+            if not spin:
+                nap(20)
+
+
+class Sink(End):
+    def __init__(self, workload, huge_pages):
+        super().__init__(workload, huge_pages)
+        import kvferry
+
+        self._receivers = {
+            name: kvferry.Receiver(self.layers, secret=SECRET, transport=name)
+            for name in ("shm", "tcp")
+        }
+
+    def pull(self, transport, ticket, targets):
+        start_s = time.perf_counter()
+        self._receivers[transport].pull(ticket, targets, binding=BINDING).result()
+        return time.perf_counter() - start_s
+
+    def read(self, name, sources, targets):
+        return self.agents[name].read(sources, targets)
+
+    def spoil(self, targets):
+        workloads.spoil(self.pool, targets)
+
+    def check(self, sources, targets):
+        workloads.check(self.pool, sources, targets)
+
+
+def _status_kib(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
