@@ -10,6 +10,3 @@ class Probe:
         from vllm.distributed.kv_transfer import get_kv_transfer_group
 
         return get_kv_transfer_group()._worker.rank.sender._cache.layout.traits
-
-    def runner_version(self):
-        return "2" if self.use_v2_model_runner else "1"

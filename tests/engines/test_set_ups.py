@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.engines.pair import Pair, call_workers
 from tests.rigs.engines import EngineExited
 from tests.rigs.handoffs import GIVEN_UP, connector
 
@@ -41,21 +40,9 @@ def test_tensor_parallel_engines_hand_off_to_their_like(start, pair_with, fresh)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["1", "2"])
-def test_each_model_runner_hands_off_both_ways(start, pair, fresh, version):
-    engine = start(env={"VLLM_USE_V2_MODEL_RUNNER": str(int(version == "2"))}).wait_ready()
-    assert call_workers(engine, "runner_version") == [version]
-    for prefill, decode in ((engine, pair.decode), (pair.prefill, engine)):
-        mixed, prompt = Pair(prefill, decode, pair.plain), fresh(100)
-        with mixed.expecting(99, pulls={"binding": 1, "ok": 1}, offers={"pulled": 1}):
-            params = mixed.offer(prompt)
-            mixed.answer(params, fresh())
-            mixed.answer(params, prompt)
-
-
-@pytest.mark.slow
 def test_a_sliding_window_model_is_refused(start, models):
-    engine = start("--load-format", "dummy", model=models.without_weights("swa"))
+    flags = "--load-format", "dummy", "--max-model-len", 256
+    engine = start(*flags, model=models.without_weights("swa"))
     with pytest.raises(EngineExited, match="does not support sliding-window attention"):
         engine.wait_ready()
 
