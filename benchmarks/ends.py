@@ -6,6 +6,8 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import nixl_peer, workloads
 
 SECRET = "benchmark"
@@ -13,10 +15,18 @@ BINDING = b"b" * 32
 
 
 class End:
-    def __init__(self, workload, huge_pages):
+    def __init__(self, workload, huge_pages, device):
+        """With a `device`, there is a staged path too. On the CPU it uses the very same cache."""
         self.pool = workloads.allocate(workload, huge_pages)
-        self.layers = workloads.as_layers(self.pool)
+        self.paths = {"direct": {"layers": workloads.as_layers(self.pool)}}
+        if device is not None:
+            import torch
+
+            torch.set_num_threads(1)
+            self.tensor = torch.from_numpy(self.pool.view("int64")).to(device)
+            self.paths["staged"] = {"layers": workloads.as_layers(self.tensor), "device": device}
         self.agents = {}
+        self._staged = False  # which path the last pull took
         self._before_kib = _status_kib("VmRSS")  # kvferry is imported later, so it counts
 
     def add_agent(self, name, setting):
@@ -34,17 +44,19 @@ class End:
 
 
 class Source(End):
-    def __init__(self, workload, huge_pages):
-        super().__init__(workload, huge_pages)
+    def __init__(self, *args):
+        super().__init__(*args)
         import kvferry
 
-        self._sender = kvferry.Sender(self.layers, secret=SECRET)
+        self._senders = {
+            path: kvferry.Sender(**options, secret=SECRET) for path, options in self.paths.items()
+        }
         self._rest = threading.Event()
         self._busy = None
 
-    def offer(self, blocks):
+    def offer(self, path, blocks):
         start_s = time.perf_counter()
-        self._offer = self._sender.offer(blocks, binding=BINDING)
+        self._offer = self._senders[path].offer(blocks, binding=BINDING)
         ticket = self._offer.ticket
         return ticket, time.perf_counter() - start_s
 
@@ -72,28 +84,33 @@ class Source(End):
 
 
 class Sink(End):
-    def __init__(self, workload, huge_pages):
-        super().__init__(workload, huge_pages)
+    def __init__(self, *args):
+        super().__init__(*args)
         import kvferry
 
         self._receivers = {
-            name: kvferry.Receiver(self.layers, secret=SECRET, transport=name)
+            (path, name): kvferry.Receiver(**options, secret=SECRET, transport=name)
+            for path, options in self.paths.items()
             for name in ("shm", "tcp")
         }
 
-    def pull(self, transport, ticket, targets):
+    def pull(self, path, transport, ticket, targets):
+        self._staged = path == "staged"
         start_s = time.perf_counter()
-        self._receivers[transport].pull(ticket, targets, binding=BINDING).result()
+        self._receivers[path, transport].pull(ticket, targets, binding=BINDING).result()
         return time.perf_counter() - start_s
 
     def read(self, name, sources, targets):
         return self.agents[name].read(sources, targets)
 
     def spoil(self, targets):
-        workloads.spoil(self.pool, targets)
+        self.pool[:, targets, 0] = self.pool[:, targets, -1] = 1
+        if "staged" in self.paths:
+            self.tensor[:, targets, 0] = self.tensor[:, targets, -1] = 1
 
     def check(self, sources, targets):
-        workloads.check(self.pool, sources, targets)
+        ends = self.tensor[..., [0, -1]].cpu() if self._staged else self.pool[..., [0, -1]]
+        workloads.check(self.pool.shape, np.asarray(ends)[:, targets], sources)
 
 
 def _status_kib(field):

@@ -24,15 +24,15 @@ IDLE_S = 3
 
 
 class Pair(contextlib.ExitStack):
-    def __init__(self, workload, huge_pages):
+    def __init__(self, workload, huge_pages, device=None):
         super().__init__()
         self.workload = workload
-        self.source = self.enter_context(Remote(Source, workload, huge_pages))
-        self.sink = self.enter_context(Remote(Sink, workload, huge_pages))
+        self.source = self.enter_context(Remote(Source, workload, huge_pages, device))
+        self.sink = self.enter_context(Remote(Sink, workload, huge_pages, device))
 
-    def ours(self, transport, sources, targets):
-        ticket, offer_s = self.source.call("offer", sources)
-        pull_s = self.sink.call("pull", transport, ticket, targets)
+    def ours(self, transport, sources, targets, path="direct"):
+        ticket, offer_s = self.source.call("offer", path, sources)
+        pull_s = self.sink.call("pull", path, transport, ticket, targets)
         self.source.call("wait_released")
         return offer_s + pull_s
 

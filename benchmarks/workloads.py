@@ -45,13 +45,8 @@ def as_layers(pool):
     return {f"layer{index:02}": layer for index, layer in enumerate(pool)}
 
 
-def spoil(pool, targets):
-    pool[:, targets, 0] = pool[:, targets, -1] = 2**63
-
-
-def check(pool, sources, targets):
-    """Both ends of every piece hold what the source had there."""
-    _, blocks, words = pool.shape
+def check(shape, ends, sources):
+    """The first and last word of every piece are what the source had there."""
+    _, blocks, words = shape
     first = (np.arange(LAYERS)[:, None] * blocks + np.array(sources)) * words
-    assert (pool[:, targets, 0] == first).all(), "wrong bytes"
-    assert (pool[:, targets, -1] == first + words - 1).all(), "wrong bytes"
+    assert (ends == np.stack([first, first + words - 1], axis=-1)).all(), "wrong bytes"

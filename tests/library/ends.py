@@ -62,7 +62,7 @@ class Stall:
         self._cache, self._memory = sender._cache, sender._source.memory
         self._memory.send = self._send
 
-    def _send(self, wire, head, blocks, flow):
+    def _send(self, wire, head, blocks, flow, after):
         del self._memory.send
         spans, ids = self._cache.plan(blocks)
         wire.send(head, Plan(spans[:1], ids), flow, seal=False)

@@ -65,10 +65,10 @@ def test_a_bit_flipped_in_the_ring_is_caught():
         sender, receiver = ends.sender(), ends.receiver()
         receive = receiver._memory.receive
 
-        def spoil_and_receive(wire, blocks, flow):
+        def spoil_and_receive(wire, *rest):
             wait_until(lambda: any(wire._ring[4096 + SIZE_BYTES :]), "the seal to be in the ring")
             wire._ring[5000] ^= 1
-            return receive(wire, blocks, flow)
+            return receive(wire, *rest)
 
         receiver._memory.receive = spoil_and_receive
         ticket = sender.offer([7, 3], binding=BINDING).ticket

@@ -23,6 +23,7 @@ class _Job:
     handle: Offer | Pull
     inputs: Inputs
     cause: Outcome | None = None  # why we stopped it ourselves
+    written: Any = None  # a fence after the last step that wrote its blocks
 
 
 class Rank:
@@ -54,6 +55,18 @@ class Rank:
                 logger.exception("cannot carry out %s", type(task).__name__)
                 self._fail(job, _failure(error))
 
+    def mark_written(self, jobs: list[int]) -> None:
+        """The step that was just queued on the device writes these exports' blocks.
+
+        By the time they are filled, a later and perhaps long step is queued too. A fence from now
+        spares their readers the wait for it.
+        """
+        states = [self._jobs[job] for job in jobs if job in self._jobs]
+        if states and self.sender is not None:
+            fence = self.sender.fence()
+            for state in states:
+                state.written = fence
+
     def report(self) -> Report | None:
         while self._ended:
             job, future = self._ended.popleft()
@@ -83,7 +96,7 @@ class Rank:
                 pull = self._receiver.reserve(ticket, binding=self._bind(inputs))
                 self._track(job, _Job(pull, inputs), pull)
             case Fill(blocks, tokens), Offer() as offer:
-                offer.fill(blocks, tokens=tokens)
+                offer.fill(blocks, tokens=tokens, after=self._jobs[job].written)
             case Load(blocks, skip, tokens), Pull() as pull:
                 pull.into(blocks, skip=skip, tokens=tokens, timeout_s=self._pull_timeout_s)
             case Stop(), Offer() | Pull() as handle:

@@ -10,7 +10,7 @@ queues. It is loaded at most once: a request that failed or was preempted recomp
 Requests are named by tokens of the caller's choosing.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -96,6 +96,10 @@ class Coordinator(Generic[K]):
 
     def orders(self) -> list[Order[Task]]:
         return self._ledger.orders()
+
+    def unfilled(self) -> Mapping[K, int]:
+        """The job of each export whose request is still running."""
+        return self._exports
 
     def announce(self, request: K, task: Announce) -> None:
         self._exports[request] = job = self._ledger.start(task)

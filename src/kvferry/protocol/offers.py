@@ -56,10 +56,11 @@ TRANSITIONS = {
 }
 
 
-class Serve(msgspec.Struct, Generic[R], frozen=True):
+class Serve(msgspec.Struct, Generic[R, O], frozen=True):
     """Send the segment and these blocks, seal them unless interrupted, then call `on_sent`."""
 
     read: R
+    offer: O
     segment: Segment
     blocks: list[list[int]]
 
@@ -82,7 +83,7 @@ class Free(msgspec.Struct, Generic[O], frozen=True):
     ending: Ending
 
 
-Action = Serve[R] | Refuse[R] | Interrupt[R] | Free[O]
+Action = Serve[R, O] | Refuse[R] | Interrupt[R] | Free[O]
 
 
 @dataclass(slots=True, eq=False)
@@ -261,7 +262,7 @@ class OfferTable(Generic[O, R]):
         if last or stop != read.reached:
             read.sending = Segment(stop, last)
             fresh = [blocks[reached:] for reached, blocks in held]
-            self._actions.append(Serve(read.token, read.sending, fresh))
+            self._actions.append(Serve(read.token, offer.token, read.sending, fresh))
 
     def _release(self, claims: _Claims[O, R], release: Release) -> None:
         if release.reader in claims.released_by:

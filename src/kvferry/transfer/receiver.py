@@ -19,7 +19,7 @@ from kvferry.transfer.canceller import Courier
 from kvferry.transfer.driver import Driver, Later
 from kvferry.transfer.lanes import Lanes
 from kvferry.transfer.link import Link
-from kvferry.transfer.memory import memory_of
+from kvferry.transfer.memory import Fences, memory_of
 from kvferry.transfer.reading import read_into
 from kvferry.transfer.secret import load_secret
 from kvferry.transport import Flow, candidates
@@ -42,6 +42,7 @@ class Pull(Future[Pulled]):
         self._receiver = receiver
         self._id = new_id()
         self._blocks: list[list[int]] = []
+        self._fences: Fences = ()
         self._began_s = 0.0
         self._reading: tuple[Link, Flow] | None = None
 
@@ -79,11 +80,12 @@ class Receiver:
         rank: int = 0,
         groups: Sequence[Sequence[str]] | None = None,
         traits: Mapping[str, object] | None = None,
+        device: str | None = None,
     ) -> None:
         self._cache = Cache(layers, groups, traits)
         if frozen := [view.layer.name for view in self._cache.views if not view.writable]:
             raise ConfigError(f"layer {frozen[0]!r} is read-only")
-        self._memory = memory_of(self._cache)
+        self._memory = memory_of(self._cache, device)
         self._secret = load_secret(secret)
         self._rank = arguments.check_count("rank", rank)
         link_to = partial(
@@ -181,8 +183,9 @@ class Receiver:
 
     def _begin(self, pull: Pull, blocks: list[list[int]], want: Want, now_s: float) -> None:
         if pull._id in self._pulls:
+            fence = self._memory.fence()  # work that is queued already may still use the blocks
             self._table.pull(pull._id, want, now_s)
-            pull._blocks, pull._began_s = blocks, now_s
+            pull._blocks, pull._fences, pull._began_s = blocks, (fence,), now_s
             for in_use, ids in zip(self._in_use, blocks, strict=True):
                 in_use.update(ids)
 
@@ -203,7 +206,7 @@ class Receiver:
                 return
             flow = Flow(seed(read), read.wait_ms / 1000)
             pull._reading = link, flow
-        failure = read_into(self._memory, pull._blocks, link, read, flow)
+        failure = read_into(self._memory, pull._blocks, pull._fences, link, read, flow)
         self._lane.link = link
         with self._driver:
             self._table.on_quiet(pull._id, failure)

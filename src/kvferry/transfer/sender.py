@@ -15,7 +15,7 @@ from kvferry.transfer import arguments, gil
 from kvferry.transfer.channel import Channel
 from kvferry.transfer.driver import Driver, Later
 from kvferry.transfer.listener import Listener
-from kvferry.transfer.memory import memory_of
+from kvferry.transfer.memory import Fences, memory_of
 from kvferry.transfer.secret import VARIABLE, load_secret
 from kvferry.transfer.session import Session, Source
 
@@ -28,14 +28,20 @@ class Offer:
         self.released: Future[Ending] = Future()
         self.released.set_running_or_notify_cancel()  # only the sender may end it
         self._sender = sender
+        self._fences: Fences = ()
 
     @property
     def ticket(self) -> str:
         return self._sender.ticket(self.handoff)
 
-    def fill(self, blocks: Blocks, *, last: bool = True, tokens: int | None = None) -> None:
-        """Add blocks to an offer from `Sender.open`. A reader that waits gets them at once."""
-        self._sender._fill(self, blocks, last, tokens)
+    def fill(
+        self, blocks: Blocks, *, last: bool = True, tokens: int | None = None, after: Any = None
+    ) -> None:
+        """Add blocks to an offer from `Sender.open`. A reader that waits gets them at once.
+
+        On a device they are read after `after`, from `Sender.fence`; by default, after a new fence.
+        """
+        self._sender._fill(self, blocks, last, tokens, after)
 
     def withdraw(self) -> None:
         """End the offer, and any read of it. The blocks are still held until `released`."""
@@ -56,9 +62,10 @@ class Sender:
         max_hold_s: float = arguments.MAX_HOLD_S,
         groups: Sequence[Sequence[str]] | None = None,
         traits: Mapping[str, object] | None = None,
+        device: str | None = None,
     ) -> None:
         self._cache = Cache(layers, groups, traits)
-        memory = memory_of(self._cache)
+        self._memory = memory_of(self._cache, device)
         self._lease_s = arguments.check_seconds("lease_s", lease_s, ConfigError)
         max_hold_s = arguments.check_seconds("max_hold_s", max_hold_s, ConfigError)
         self._secret = load_secret(secret)
@@ -72,7 +79,7 @@ class Sender:
             key=self._secret.key,
             epoch=self.endpoint.epoch,
             layout=self._cache.layout.encode(),
-            memory=memory,
+            memory=self._memory,
             stall_s=self._lease_s,
             table=self._table,
             driver=self._driver,
@@ -102,6 +109,10 @@ class Sender:
         ticket = Ticket(_check_handoff(handoff), (self.endpoint,), self._lease_s, early)
         return self._secret.signer.sign(ticket)
 
+    def fence(self) -> Any:
+        """Mark the work queued on the device so far, for `Offer.fill`. It does not wait."""
+        return self._memory.fence()
+
     def close(self) -> None:
         """Withdraw every offer. Returns when nothing reads the cache any more."""
         with self._driver:
@@ -126,6 +137,8 @@ class Sender:
     ) -> Offer:
         arguments.check_binding(binding)
         offer = Offer(self, new_id() if handoff is None else _check_handoff(handoff))
+        if blocks is not None:
+            offer._fences = (self.fence(),)
         with self._driver as now_s:
             if self._closed:
                 raise UsageError("this sender is closed")
@@ -134,9 +147,12 @@ class Sender:
                 self._table.fill(offer, blocks, tokens, True, now_s)
         return offer
 
-    def _fill(self, offer: Offer, blocks: Blocks, last: bool, tokens: int | None) -> None:
+    def _fill(
+        self, offer: Offer, blocks: Blocks, last: bool, tokens: int | None, after: Any
+    ) -> None:
         checked = self._cache.check(blocks, allow_empty=True)
         tokens = None if tokens is None else arguments.check_count("tokens", tokens)
+        offer._fences = (*offer._fences, self.fence() if after is None else after)
         with self._driver as now_s:
             self._table.fill(offer, checked, tokens, last, now_s)
 

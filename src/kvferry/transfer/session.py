@@ -34,7 +34,7 @@ class Session:
     """A connection has one read at a time, so the session stands for that read in the table."""
 
     def __init__(self, channel: Channel, source: Source) -> None:
-        self.mailbox: queue.SimpleQueue[Serve[Session] | Refuse[Session]] = queue.SimpleQueue()
+        self.mailbox: queue.SimpleQueue[Serve[Session, Any] | Refuse[Session]] = queue.SimpleQueue()
         self._channel, self._source = channel, source
         self._wire: Wire | None = None
         self._flow = Flow(0, source.stall_s)
@@ -91,7 +91,8 @@ class Session:
         while isinstance(order := self.mailbox.get(), Serve):
             sealed = False
             try:
-                source.memory.send(wire, frames.encode(order.segment), order.blocks, self._flow)
+                head, after = frames.encode(order.segment), order.offer._fences
+                source.memory.send(wire, head, order.blocks, self._flow, after)
                 sealed = True
             finally:
                 with source.driver as now_s:

@@ -9,18 +9,22 @@ from kvferry.layout import Plan
 from kvferry.protocol.messages import Details
 from kvferry.protocol.proof import Seal
 
-_STOP, _SEED, _PIECES, _CHECKSUM, _PARTIAL = range(5)
+_STOP, _WARM, _SEED, _PIECES, _CHECKSUM, _PARTIAL = range(6)
 
 
 class Flow:
     """One end of one read: its running checksum, and the flag by which another thread stops it."""
 
     def __init__(self, seed: int, stall_s: float) -> None:
-        self.words = array("I", [0, seed, 0, 0, 0])  # shared with the C code
+        self.words = array("I", [0, 0, seed, 0, 0, 0])  # shared with the C code
         self.stall_ms = min(max(1, round(stall_s * 1000)), 2**31 - 1)
 
     def stop(self) -> None:
         self.words[_STOP] = 1
+
+    def keep_warm(self) -> None:
+        """The target is a staging buffer, which is read again at once."""
+        self.words[_WARM] = 1
 
     @property
     def stopped(self) -> bool:

@@ -58,7 +58,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.exports.on_scheduled(request)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return self._scheduler.orders()
+        return self._scheduler.orders(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.on_output(connector_output)
@@ -100,6 +100,11 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         if self._worker is not None and isinstance(connector_metadata, Orders):
             self._worker.take(connector_metadata)
 
+    def wait_for_save(self) -> None:
+        # It waits for nothing. This is just the hook that comes after a step's last kernel.
+        if self._worker is not None:
+            self._worker.after_forward()
+
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         failed = self._worker.echo() if self._worker else set()
         return KVConnectorTransferResults(finished_recving=set(failed), failed_recving=set(failed))
@@ -120,9 +125,6 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def save_kv_layer(self, layer_name: str, *args: Any, **kwargs: Any) -> None:
         """Readers pull straight from the cache."""
-
-    def wait_for_save(self) -> None:
-        """Offered blocks stay held until they are quiet."""
 
     # The front end's hooks.
 

@@ -23,6 +23,7 @@ class Orders(KVConnectorMetadata):
     orders: list[Order[Task]]
     # vLLM takes a failed load only from the workers, so they echo the scheduler's verdict.
     failed: set[str]
+    written: list[int]  # the exports whose blocks this step writes
 
 
 @dataclass

@@ -22,8 +22,10 @@ class SchedulerSide:
     def needs_steps(self) -> bool:
         return self.coordinator.needs_steps or bool(self.imports.failed)
 
-    def orders(self) -> Orders:
-        return Orders(self.coordinator.orders(), set(self.imports.failed))
+    def orders(self, step: Any) -> Orders:
+        exports, running = self.coordinator.unfilled(), step.num_scheduled_tokens
+        written = [job for request, job in exports.items() if request.request_id in running]
+        return Orders(self.coordinator.orders(), set(self.imports.failed), written)
 
     def on_output(self, output: Any) -> None:
         """vLLM applies the two sets of finished requests right after this, and asserts on each id.

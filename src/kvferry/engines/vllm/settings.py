@@ -18,6 +18,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_hold_s: float = arguments.MAX_HOLD_S
     pull_timeout_s: float = arguments.PULL_TIMEOUT_S
     weights_id: Text | None = None
+    force_device_path: bool = False  # stage a CPU cache as if it were a GPU's, for tests
 
 
 def read_settings(extra: dict[str, Any]) -> Settings:

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_ip
 
 from kvferry.engines.rank import Rank
@@ -22,7 +23,7 @@ class WorkerSide:
     ) -> None:
         self._weights = Weights(config, settings.weights_id, lambda id: self.rank.drop_stale(id))
         cache = describe(config, cache_config, tensors)
-        cache["max_hold_s"] = settings.max_hold_s
+        cache.update(max_hold_s=settings.max_hold_s, device=_device(settings))
         roles, rank = config.kv_transfer_config, cache["traits"]["tensor_parallel_rank"]
         sender = receiver = None
         if roles.is_kv_producer:
@@ -33,12 +34,17 @@ class WorkerSide:
         self.rank = Rank(
             rank, sender, receiver, Canceller(), self._weights.bind, settings.pull_timeout_s
         )
+        self._written: list[int] = []
         self._to_echo: set[str] = set()
         self._echoed: set[str] = set()
 
     def take(self, orders: Orders) -> None:
-        self._to_echo = set(orders.failed)
+        self._written, self._to_echo = orders.written, set(orders.failed)
         self.rank.take(orders.orders)
+
+    def after_forward(self) -> None:
+        written, self._written = self._written, []
+        self.rank.mark_written(written)
 
     def echo(self) -> set[str]:
         """Every rank echoes in the same step, so vLLM's count of ranks comes out even."""
@@ -52,6 +58,11 @@ class WorkerSide:
     def close(self) -> None:
         self._weights.close()
         self.rank.close()
+
+
+def _device(settings: Settings) -> str | None:
+    kind: str = current_platform.device_type
+    return None if kind == "cpu" and not settings.force_device_path else kind
 
 
 def _host(settings: Settings) -> str:

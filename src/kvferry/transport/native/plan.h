@@ -20,6 +20,7 @@ typedef struct {
 /* What one end keeps of a stream, which may take several calls. Mirrors transport/base.py. */
 typedef struct {
     uint32_t stop; /* set by another thread to end the stream */
+    uint32_t warm; /* what arrives is read again at once, so it should stay in the CPU's caches */
     uint32_t seed;
     uint32_t pieces;
     uint32_t checksum; /* a CRC over the CRCs of the finished pieces */

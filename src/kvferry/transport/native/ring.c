@@ -77,8 +77,9 @@ static size_t copy(uint8_t *stretch, size_t size, Cursor *cursor, Flow *flow, bo
         uint8_t *piece = cursor_address(cursor), *slot = stretch + done;
         if (summed) {
             uint32_t state = flow_state(flow, cursor);
-            state = sending ? crc32c->copy(state, cursor_input(cursor, run), slot)
-                            : crc32c->stream(state, (Input){slot, run, slot + run}, piece);
+            const Input arrived = {slot, run, slot + run};
+            if (sending) state = crc32c->copy(state, cursor_input(cursor, run), slot);
+            else state = (flow->warm ? crc32c->copy : crc32c->stream)(state, arrived, piece);
             flow_advance(flow, cursor, run, state);
         } else {
             memcpy(sending ? slot : piece, sending ? piece : slot, run);

@@ -1,0 +1,87 @@
+"""All that the staged path asks of an accelerator, through torch's device-neutral API."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kvferry.errors import ConfigError
+from kvferry.layout.views import View
+
+# Blocks are moved as opaque words, and torch's index kernels are faster the wider the word is.
+_WORDS = (torch.complex128, torch.int64, torch.int32, torch.int16, torch.uint8)
+
+
+class Device:
+    def __init__(self, views: list[View]) -> None:
+        devices = {view.array.device for view in views}
+        if len(devices) > 1:
+            raise ConfigError(f"the layers are on several devices: {sorted(map(str, devices))}")
+        self.device = devices.pop()
+        try:
+            self._module = torch.get_device_module(self.device)
+            options = inspect.signature(self._module.Event.__new__).parameters
+        except (RuntimeError, AttributeError) as error:
+            raise ConfigError(f"torch has no streams for {self.device}: {error}") from error
+        # Where it can, a thread that waits for an event should sleep rather than spin.
+        self._event_options = {"blocking": True} if "blocking" in options else {}
+        self.word = next(word for word in _WORDS if self._suits(word, views))
+
+    def words_of(self, view: View) -> Any:
+        """The layer as [blocks, runs, words], in the order in which its bytes go on the wire."""
+        size, storage = self.word.itemsize, view.array.untyped_storage()
+        return torch.empty(0, dtype=self.word, device=self.device).set_(
+            storage,
+            (view.address - storage.data_ptr()) // size,
+            (view.blocks, view.runs, view.run_bytes // size),
+            (view.stride // size, view.run_stride // size, 1),
+        )
+
+    def host_buffer(self, size_bytes: int) -> Any:
+        words = size_bytes // self.word.itemsize
+        return torch.empty(
+            words, dtype=self.word, device="cpu", pin_memory=self.device.type != "cpu"
+        )
+
+    def twin_of(self, host_buffer: Any) -> Any:
+        """A buffer of the same size on the device. If that is the host, it is the same buffer."""
+        return host_buffer.to(self.device)
+
+    def new_stream(self) -> Any:
+        return self._module.Stream(self.device)
+
+    def record(self, stream: Any = None) -> Any:
+        """An event after all that is queued on the stream; by default, on the caller's own."""
+        event = self._module.Event(**self._event_options)
+        event.record(self._module.current_stream(self.device) if stream is None else stream)
+        return event
+
+    @contextlib.contextmanager
+    def on(self, stream: Any) -> Iterator[None]:
+        # A new thread starts on the first device, and would make a context there.
+        self._module.set_device(self.device)
+        with torch.inference_mode(), self._module.stream(stream):
+            yield
+
+    def _suits(self, word: Any, views: list[View]) -> bool:
+        for view in views:
+            offset = view.address - view.array.untyped_storage().data_ptr()
+            sizes = (offset, view.address, view.stride, view.run_bytes, view.run_stride)
+            if any(size % word.itemsize for size in sizes):
+                return False
+        return word == torch.uint8 or self._keeps_bits(word)
+
+    def _keeps_bits(self, word: Any) -> bool:
+        """Some devices lack a wide type, and some quietly stand a narrower one in for it."""
+        seeded = torch.Generator().manual_seed(0)
+        bits = torch.randint(256, (2, 4096), dtype=torch.uint8, generator=seeded, device="cpu")
+        bits[:, 6::16] = 0xF1  # as doubles, these are signalling NaNs
+        bits[:, 7::16] = 0x7F
+        try:
+            words, order = bits.view(word).to(self.device), torch.tensor([1, 0], device=self.device)
+            moved = torch.empty_like(words).index_copy_(0, order, words.index_select(0, order))
+            return bool(torch.equal(moved.cpu().view(torch.uint8), bits))
+        except (RuntimeError, TypeError):
+            return False

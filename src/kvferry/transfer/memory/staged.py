@@ -1,0 +1,144 @@
+"""A cache on a device: blocks pass through pinned host buffers, a chunk at a time.
+
+Each transfer borrows a *stage*: a side stream and two buffers. While the wire works on one buffer,
+the stream gathers into or scatters from the other. Only transfer threads ever wait, and only for
+events on their own stream. The bytes and checksums on the wire are those of a host cache.
+"""
+
+import contextlib
+import errno
+import queue
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kvferry.layout import Cache
+from kvferry.layout.chunks import Chunk, chunks_of
+from kvferry.protocol.proof import Seal
+from kvferry.transfer.memory.base import Fences
+from kvferry.transfer.memory.device import Device
+from kvferry.transport import Flow, Wire
+
+CHUNK_BYTES = 4 << 20
+# More than the connections that one receiver has to a sender, so one frozen peer starves nobody.
+STAGES = 6
+# A stage is scarce, so a peer that stops moving loses it long before the lease would end.
+STALL_MS = 5000
+
+_STOP_CHECK_S = 0.02
+
+
+class _Buffer:
+    def __init__(self, device: Device, size_bytes: int) -> None:
+        self.host = device.host_buffer(size_bytes)
+        self.on_device = device.twin_of(self.host)
+        self.event: Any = None  # after the stream's last use of this buffer
+
+    def wait(self) -> None:
+        if self.event is not None:
+            self.event.synchronize()
+            self.event = None
+
+
+class _Stage:
+    def __init__(self, device: Device, size_bytes: int) -> None:
+        self.stream = device.new_stream()
+        self.buffers = _Buffer(device, size_bytes), _Buffer(device, size_bytes)
+
+
+class StagedMemory:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._device = device = Device(cache.views)
+        self._layers = [[device.words_of(view) for view in group] for group in cache.groups]
+        self._chunk_bytes = max(CHUNK_BYTES, *(view.block_bytes for view in cache.views))
+        self._stages: queue.LifoQueue[_Stage] = queue.LifoQueue()
+        for _ in range(STAGES):
+            self._stages.put(_Stage(device, self._chunk_bytes))
+
+    def fence(self) -> Any:
+        return self._device.record()
+
+    def send(
+        self, wire: Wire, head: bytes, blocks: list[list[int]], flow: Flow, after: Fences
+    ) -> None:
+        chunks = chunks_of(self._cache, blocks, self._chunk_bytes)
+        with self._borrow(flow, blocks, after) as (stage, ids):
+            self._gather(chunks[0], ids, stage, stage.buffers[0])
+            for index, chunk in enumerate(chunks):
+                buffer, last = stage.buffers[index % 2], index == len(chunks) - 1
+                if not last:
+                    self._gather(chunks[index + 1], ids, stage, stage.buffers[1 - index % 2])
+                buffer.wait()
+                wire.send(b"" if index else head, chunk.plan(buffer.host.data_ptr()), flow, last)
+
+    def receive(self, wire: Wire, blocks: list[list[int]], flow: Flow, after: Fences) -> Seal:
+        chunks = chunks_of(self._cache, blocks, self._chunk_bytes)
+        flow.keep_warm()
+        with self._borrow(flow, blocks, after) as (stage, ids):
+            for index, chunk in enumerate(chunks):
+                buffer, last = stage.buffers[index % 2], index == len(chunks) - 1
+                buffer.wait()
+                seal = wire.receive(chunk.plan(buffer.host.data_ptr()), flow, last)
+                self._scatter(chunk, ids, stage, buffer)
+        return seal
+
+    @contextlib.contextmanager
+    def _borrow(
+        self, flow: Flow, blocks: list[list[int]], after: Fences
+    ) -> Iterator[tuple[_Stage, list[Any]]]:
+        """Yield a stage with its stream current, and the block ids on the device."""
+        stage, device = self._take_stage(flow), self._device
+        patience_ms, flow.stall_ms = flow.stall_ms, min(flow.stall_ms, STALL_MS)
+        try:
+            with device.on(stage.stream):
+                ids = [torch.tensor(one, dtype=torch.int64, device=device.device) for one in blocks]
+                for event in after:
+                    stage.stream.wait_event(event)
+                try:
+                    yield stage, ids
+                finally:
+                    # Also after a failure: queued copies would go on to touch the blocks.
+                    device.record(stage.stream).synchronize()
+        finally:
+            flow.stall_ms = patience_ms
+            self._stages.put(stage)
+
+    def _take_stage(self, flow: Flow) -> _Stage:
+        deadline_s = time.monotonic() + flow.stall_ms / 1000
+        while not flow.stopped and time.monotonic() < deadline_s:
+            with contextlib.suppress(queue.Empty):
+                return self._stages.get(timeout=_STOP_CHECK_S)
+        raise OSError(
+            errno.ECANCELED if flow.stopped else errno.EBUSY, "no staging buffer was free"
+        )
+
+    def _gather(self, chunk: Chunk, ids: list[Any], stage: _Stage, buffer: _Buffer) -> None:
+        for layer, index, part in self._parts(chunk, ids, buffer):
+            torch.index_select(layer, 0, index, out=part)
+        self._copy(chunk, buffer.on_device, buffer.host)
+        buffer.event = self._device.record(stage.stream)
+
+    def _scatter(self, chunk: Chunk, ids: list[Any], stage: _Stage, buffer: _Buffer) -> None:
+        self._copy(chunk, buffer.host, buffer.on_device)
+        for layer, index, part in self._parts(chunk, ids, buffer):
+            layer.index_copy_(0, index, part)
+        buffer.event = self._device.record(stage.stream)
+
+    def _copy(self, chunk: Chunk, source: Any, target: Any) -> None:
+        words = chunk.size_bytes // self._device.word.itemsize
+        target[:words].copy_(source[:words], non_blocking=True)
+
+    def _parts(self, chunk: Chunk, ids: list[Any], buffer: _Buffer) -> Iterator[tuple[Any, ...]]:
+        """For each part: its layer, its block ids, and its place in the buffer on the device."""
+        for part in chunk.parts:
+            layer = self._layers[part.group][part.layer]
+            _, runs, words = layer.shape
+            place = buffer.on_device.as_strided(
+                (part.count, runs, words),
+                (runs * words, words, 1),
+                part.offset_bytes // self._device.word.itemsize,
+            )
+            yield layer, ids[part.group].narrow(0, part.first, part.count), place
