@@ -1,0 +1,63 @@
+"""What must hold in every run. Nothing here knows how the protocol works."""
+
+from collections import Counter
+
+
+class Violation(AssertionError):
+    pass
+
+
+def content(prompt, weights, rank, index):
+    """What a right block holds."""
+    return f"{prompt} {weights} {rank} {index}".encode()
+
+
+class BlockChecker:
+    """Follows one engine's blocks from owner to owner."""
+
+    def __init__(self):
+        self._owners = {}
+
+    def allocated(self, block, owner):
+        if self._owners.setdefault(block, owner) is not owner:
+            raise Violation(f"block {block} has two owners")
+
+    def freed(self, block, owner):
+        if self._owners.pop(block, None) is not owner:
+            raise Violation(f"block {block} was freed twice")
+
+    def owners(self, blocks):
+        """A transfer notes whose blocks it was given, and shows that at each access."""
+        return [self._owners.get(block) for block in blocks]
+
+    def accessed(self, block, owner, how):
+        if owner is None or self._owners.get(block) is not owner:
+            raise Violation(f"{how} after release, in block {block}")
+
+    def finished(self):
+        if self._owners:
+            raise Violation(f"blocks {sorted(self._owners)} were never freed")
+
+
+def check_success(request, memories):
+    for rank, memory in enumerate(memories):
+        for index, block in enumerate(request.blocks):
+            if memory[block] != content(request.prompt, request.weights, rank, index):
+                raise Violation(f"success with wrong bytes: {memory[block]} on rank {rank}")
+
+
+def check_end(engines, came_to_rest):
+    for engine in engines:
+        if engine.requests:
+            raise Violation(f"a handoff never ended: {next(iter(engine.requests))}")
+        engine.checker.finished()
+        if sizes := +Counter(engine.table_sizes()):
+            raise Violation(f"tables are not empty: {dict(sizes)}")
+    if not came_to_rest:
+        raise Violation("the fleet never came to rest")
+
+
+def check_calm(seen):
+    """Recomputation hides a broken handoff, so with no faults there must be none of it."""
+    if seen["pull ok"] != seen["decode request"] or seen["offer pulled"] != seen["pull ok"]:
+        raise Violation(f"a handoff failed with no fault: {dict(seen)}")
