@@ -1,6 +1,9 @@
 # make setup      a virtual environment with kvferry and an engine
 # make demo       serve a small model, prefill and decode apart
 # make test       linters and tests; test-slow runs the long ones
+# make test-gpu   the device path's tests and benchmark; needs no engine
+# make simulate   a million simulated handoffs
+# make fuzz       a coverage-guided run over the parsers
 # make bench      compare with NIXL
 #
 # PYTHON       makes the environment; 3.11 or newer
@@ -26,7 +29,7 @@ NEWEST_VLLM := 0.35.0
 NEWEST_VLLM_DIR := $(abspath $(VENV))/vllm-$(NEWEST_VLLM)
 SCHEDULER_TESTS := $(wildcard tests/scheduler) tests/rigs/test_scheduler_rig.py
 
-.PHONY: setup demo lint test test-newest-vllm test-slow bench
+.PHONY: setup demo lint test test-newest-vllm test-slow test-gpu simulate fuzz bench
 .NOTPARALLEL:
 
 setup: $(DONE)/engine $(DONE)/project
@@ -50,9 +53,22 @@ test-newest-vllm: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
 test-slow: setup $(DONE)/dev
 	$(BIN)/pytest -m slow
 
+test-gpu: $(DONE)/project $(DONE)/dev
+	@$(BIN)/python -c 'import torch' 2>/dev/null || $(INSTALL) torch
+	$(BIN)/pytest -rs -m gpu tests/device
+	$(BIN)/python -m benchmarks.device
+
+simulate: $(DONE)/project
+	$(BIN)/python -m tests.simulator --handoffs 1000000
+
+fuzz: $(DONE)/project
+	@$(INSTALL) -c $(PINS) atheris
+	$(BIN)/python -m tests.protocol.fuzz
+
 bench: setup $(DONE)/dev $(DONE)/bench
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.first_token
+	$(BIN)/python -m benchmarks.device --device cpu
 
 $(DONE)/venv:
 	@scripts/check-machine $(if $(wildcard $(BIN)/pip),$(BIN)/python,$(PYTHON))

@@ -7,6 +7,7 @@ events on their own stream. The bytes and checksums on the wire are those of a h
 
 import contextlib
 import errno
+import logging
 import queue
 import time
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ from kvferry.protocol.proof import Seal
 from kvferry.transfer.memory.base import Fences
 from kvferry.transfer.memory.device import Device
 from kvferry.transport import Flow, Wire
+
+logger = logging.getLogger(__name__)
 
 CHUNK_BYTES = 4 << 20
 # More than the connections that one receiver has to a sender, so one frozen peer starves nobody.
@@ -57,6 +60,11 @@ class StagedMemory:
         self._stages: queue.LifoQueue[_Stage] = queue.LifoQueue()
         for _ in range(STAGES):
             self._stages.put(_Stage(device, self._chunk_bytes))
+        logger.info(
+            "the cache on %s is staged through host buffers of %d MiB in all",
+            device.device,
+            2 * STAGES * self._chunk_bytes >> 20,
+        )
 
     def fence(self) -> Any:
         return self._device.record()

@@ -1,0 +1,19 @@
+"""One of each thing that is parsed."""
+
+from kvferry.protocol import messages as m
+from kvferry.protocol.tickets import Endpoint, Ticket
+
+ID = "0123456789abcdef" * 2
+TICKET = Ticket(ID, (Endpoint("::1", 9, ID), Endpoint("host", 65535, ID)), 30.0, early=True)
+MESSAGES = [
+    m.Challenge(1, 1, bytes(16)),
+    m.Hello(1, 1, bytes(16), bytes(32)),
+    m.Welcome(bytes(32), ID, bytes(3000)),
+    m.Use("shm", {"ring": ID, "more": [1, b"2"]}),
+    m.Read(ID, b"binding", (0, 2), (5, 9), 70, 1000, False),
+    m.Segment((5, 9), True),
+    m.Refusal("length", "why"),
+    m.Renew(ID, b"binding"),
+    m.Release(ID, b"binding", ID, True),
+    m.Cancel(ID),
+]
