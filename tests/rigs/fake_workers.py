@@ -130,6 +130,9 @@ class FakeWorker:
     def reload_weights(self) -> None:
         pass
 
+    def handle_ft_command(self, _request: Any) -> dict[str, list[int]]:
+        return {"mask": [0]}
+
     def shutdown(self) -> None:
         if self.connector is not None:
             self.connector.shutdown()

@@ -9,7 +9,7 @@ the handshake on, so start-up is that of the installed version.
 
 import copy
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 from unittest import mock
@@ -17,7 +17,7 @@ from unittest import mock
 from vllm.config import VllmConfig
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, core
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, core
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -129,7 +129,9 @@ class SteppedEngine:
         output.finish_reason = output.finish_reason or "abort"
 
     def schedule(self) -> Step:
-        plan = self.scheduler.schedule()
+        return self._describe(self.scheduler.schedule())
+
+    def _describe(self, plan: SchedulerOutput) -> Step:
         chunks = []
         for request_id, count in plan.num_scheduled_tokens.items():
             request = self.scheduler.requests[request_id]
@@ -145,7 +147,10 @@ class SteppedEngine:
         return step
 
     def update(self, step: Step) -> None:
-        for batch in self.scheduler.update_from_output(step.plan, step.result).values():
+        self._deliver(self.scheduler.update_from_output(step.plan, step.result).values())
+
+    def _deliver(self, batches: Iterable[EngineCoreOutputs]) -> None:
+        for batch in batches:
             for news in batch.outputs:
                 self.outputs[news.request_id].extend(news)
             if batch.scheduler_stats and (stats := batch.scheduler_stats.kv_connector_stats):

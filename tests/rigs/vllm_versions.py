@@ -2,12 +2,17 @@
 
 from typing import Any
 
+from vllm.config import FaultToleranceConfig
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.outputs import ModelRunnerOutput
 
 # 0.35 describes a layer by its page and its manager; 0.32 by one class that implies both.
 HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")
+# What may become of requests in an engine fault. 0.32 has no such setting, and fails them.
+FAULT_POLICIES = (
+    ("fail", "recompute") if hasattr(FaultToleranceConfig, "request_failure_policy") else ("fail",)
+)
 
 
 def full_attention_layer(**page: Any) -> Any:
@@ -44,3 +49,9 @@ def take_polled_results(hooks: Any, output: ModelRunnerOutput) -> None:
     """0.35's runner holds a polling connector's results back until the step's output is read."""
     if hasattr(hooks, "transfer_results_taker") and (take := hooks.transfer_results_taker()):
         take(output)
+
+
+def salvage(aggregator: Any, outputs: list[ModelRunnerOutput]) -> None:
+    """0.35's executor keeps the connector outputs of a failed step, and adds them to the next."""
+    if hasattr(aggregator, "ft_defer_kv_connector_outputs"):
+        aggregator.ft_defer_kv_connector_outputs([one.kv_connector_output for one in outputs])

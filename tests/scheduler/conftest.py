@@ -35,9 +35,9 @@ def start(configure):
     """Starts an engine, by default with the connector, that lives as long as the test."""
     with contextlib.ExitStack() as stack:
 
-        def start(**options):
+        def start(kind=SteppedEngine, **options):
             options = {"kv": connector(transport="tcp")} | options
-            return stack.enter_context(SteppedEngine(configure(**options)))
+            return stack.enter_context(kind(configure(**options)))
 
         yield start
 

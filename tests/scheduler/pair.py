@@ -72,8 +72,10 @@ def leftovers(engine: SteppedEngine) -> dict[str, int]:
         "blocks": engine.held_blocks,
         "held_blocks gauge": gauge and gauge[-1],
         "requests": len(engine.scheduler.requests),
+        "half-counted loads": len(engine._executor.kv_output_aggregator._recv_remaining_count),
         "coordinator": len(side.coordinator),
         "imports": len(side.imports.failed) + len(side.imports._local_tokens),
+        "loads on a prefix": len(side.imports._on_prefix | side.imports._doubted),
         "exports": len(side.exports._handoffs) + len(side.exports._families._ids),
     }
     for worker in engine.workers:

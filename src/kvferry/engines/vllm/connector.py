@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from kvferry.engines.vllm import faults
 from kvferry.engines.vllm.metadata import Address, Orders, Reports
 from kvferry.engines.vllm.metrics import PromMetrics, Stats
 from kvferry.engines.vllm.scheduler import SchedulerSide
@@ -40,6 +41,15 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
                 logger.info("kv_load_failure_policy is now recompute: no fault costs a request")
 
     # The scheduler's hooks.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        if self._vllm_config.parallel_config.enable_fault_tolerance:
+            faults.watch(gpu_block_pool, self._scheduler.imports.on_engine_fault)
+
+    def get_finished_count(self) -> int:
+        # Ranks only echo a verdict, so one is enough. A count of more would be left uneven by a
+        # step that fails on some ranks.
+        return 1
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Address]) -> None:
         self._scheduler.exports.senders = tuple(metadata[r].endpoint for r in sorted(metadata))

@@ -7,11 +7,12 @@ from kvferry.engines.vllm.prompts import inputs_of
 from kvferry.engines.vllm.shared import Shared, handoff_tokens, params_of
 from kvferry.errors import Failure, TransferError
 from kvferry.protocol.coordinator import Ended, Load, Reserve
-from kvferry.protocol.ledger import OK
+from kvferry.protocol.ledger import OK, Outcome
 
 logger = logging.getLogger(__name__)
 
 UNNEEDED = "unneeded"  # the engine had the tokens already, or would not use ours
+_LOST_PREFIX = Outcome("engine_fault", "a lost step may have been the one to write its prefix")
 
 # After these no prompt of the handoff can be pulled here, and no release may have reached its
 # offers: the sender has other ranks than we do, or we have no binding to release by.
@@ -23,6 +24,8 @@ class Imports:
         self.failed: set[str] = set()  # loads whose failure vLLM has not taken yet
         self._shared = shared
         self._local_tokens: dict[Any, int] = {}
+        self._on_prefix: set[Any] = set()  # whose load continues a local prefix hit
+        self._doubted: set[Any] = set()  # those of them that an engine fault has overtaken
 
     def on_new_request(self, request: Any) -> None:
         if not isinstance(request.kv_transfer_params, dict):
@@ -64,6 +67,17 @@ class Imports:
         covering = shared.covering(allocated.get_block_ids(), tokens)
         blocks = [ids[first:] for ids, first in zip(covering, skip, strict=True)]
         shared.coordinator.load(request, Load(blocks, skip, tokens))
+        if local_tokens:
+            self._on_prefix.add(request)
+
+    def on_engine_fault(self) -> None:
+        """vLLM may let a loading request keep its blocks. Only a failed load takes them away.
+
+        A load that has ended is sound: its verdict came after the steps that wrote its prefix.
+        """
+        for request in self._on_prefix:
+            self._doubted.add(request)
+            self._shared.coordinator.stop_import(request)
 
     def on_finished(self, request: Any) -> None:
         self._local_tokens.pop(request, None)
@@ -72,6 +86,10 @@ class Imports:
     def on_ended(self, ended: Ended[Any]) -> bool:
         """True if vLLM can be told at once that the request's load is over."""
         request, cause, load = ended.request, ended.verdict.cause, ended.blocks
+        if request in self._doubted and not request.is_finished():
+            cause = _LOST_PREFIX
+        self._on_prefix.discard(request)
+        self._doubted.discard(request)
         if cause.code == OK and isinstance(load, Load):
             self._count_success(ended, load)
             return True

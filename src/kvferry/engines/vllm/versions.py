@@ -17,6 +17,13 @@ def cache_groups(cache_config: Any) -> list[Group]:
     return [_describe(group) for group in cache_config.kv_cache_groups]
 
 
+def reads_every_reply() -> bool:
+    """Whether the executor reads the other ranks' replies after a failure. 0.32 does not."""
+    from vllm.v1.executor.multiproc_executor import WorkerProc
+
+    return hasattr(WorkerProc.ResponseStatus, "FAILURE_WITH_KV_OUTPUT")
+
+
 def _describe(group: Any) -> Group:
     if hasattr(group, "manager_cls"):
         # 0.35: the manager says which tokens are kept, and the spec what is kept of each.

@@ -47,7 +47,7 @@ class WorkerSide:
         self.rank.mark_written(written)
 
     def echo(self) -> set[str]:
-        """Every rank echoes in the same step, so vLLM's count of ranks comes out even."""
+        """The failed loads that this step's orders name, once."""
         self._echoed, self._to_echo = self._to_echo, set()
         return self._echoed
 

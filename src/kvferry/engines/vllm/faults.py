@@ -1,0 +1,84 @@
+"""Repairs what vLLM's fault tolerance leaves behind when it drops the steps in flight.
+
+vLLM tells a connector of no fault, and the first request after `retry` is scheduled before any
+worker has reported. So the sentinel's `on_fault` is wrapped, in the scheduler's process, to let us
+go first. The engine's loop has stopped by then, and a healthy step pays nothing.
+"""
+
+import functools
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.fault_tolerance.engine_core_sentinel import EngineCoreSentinel
+
+from kvferry.engines.vllm.versions import reads_every_reply
+from kvferry.errors import ConfigError, KVFerryError
+
+logger = logging.getLogger(__name__)
+
+# By block pool, which is all that a connector is given of its scheduler.
+_watchers: "weakref.WeakKeyDictionary[Any, Callable[[], None]]" = weakref.WeakKeyDictionary()
+
+
+def watch(block_pool: Any, on_fault: Callable[[], None]) -> None:
+    """Repair the engine that owns this pool whenever it faults, and call `on_fault`."""
+    _wrap_sentinel()
+    _watchers[block_pool] = on_fault
+
+
+@functools.cache
+def _wrap_sentinel() -> None:
+    park = getattr(EngineCoreSentinel, "on_fault", None)
+    if park is None or not hasattr(Scheduler, "_drain_deferred_frees"):
+        raise ConfigError(
+            "KVFerryConnector does not support fault tolerance on this version of vLLM"
+        )
+
+    @functools.wraps(park)
+    def repair_and_park(sentinel: Any, error: Exception) -> None:
+        # Not afterwards: once the engine is parked, another thread may run `retry`.
+        scheduler = sentinel.engine.scheduler
+        if on_fault := _watchers.get(scheduler.kv_cache_manager.block_pool):
+            _end_if_replies_are_unread(sentinel.engine.model_executor, error)
+            _empty_prefix_cache(scheduler)
+            _pass_lost_steps(scheduler)
+            on_fault()
+            logger.warning("the engine lost steps, so its prefix cache has been emptied")
+        park(sentinel, error)
+
+    EngineCoreSentinel.on_fault = repair_and_park
+
+
+def _end_if_replies_are_unread(executor: Any, error: Exception) -> None:
+    """Workers' replies are matched to calls by order alone, so one left unread shifts all others.
+
+    A step would then pass for done before its rank had run it, and its blocks could be offered.
+    """
+    queues = len(getattr(executor, "response_mqs", ()))
+    if (queues and isinstance(error, TimeoutError)) or (queues > 1 and not reads_every_reply()):
+        raise KVFerryError(
+            "this engine must be restarted: vLLM may have left a worker's reply unread, "
+            "and after a retry would take it for the reply to another step"
+        ) from error
+
+
+def _empty_prefix_cache(scheduler: Any) -> None:
+    """Blocks are cached when their step is scheduled, so some now hold anything at all.
+
+    Nothing records which: their requests may have been aborted or preempted since. Unlike a reset,
+    eviction works while blocks are held, and leaves them to their holders.
+    """
+    pool = scheduler.kv_cache_manager.block_pool
+    pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
+
+
+def _pass_lost_steps(scheduler: Any) -> None:
+    """vLLM frees a block when its last step has come back, and would wait for the lost ones.
+
+    They may still be writing, but nothing is allocated until `retry` has waited for the device.
+    """
+    scheduler.processed_step_seq = scheduler.sched_step_seq
+    scheduler._drain_deferred_frees()
