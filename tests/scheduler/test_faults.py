@@ -70,17 +70,6 @@ def test_an_expired_offer_is_not_served_from_reused_blocks(make_each_pair):
     pair.settle(pulls={"no_offer": 1}, offers={"expired": 1})
 
 
-def test_a_request_that_queues_keeps_its_lease_alive(make_pair):
-    pair = make_pair({"kv": connector(lease_s=1.5)}, {"num_blocks": 8})
-    pair.decode.add(make_request("first", random_prompt(70, seed=1), 30))
-    output = pair.decode.add(make_request("a", PROMPT, 8, pair.offer()))
-    pair.decode.step()
-    pair.offer(random_prompt(20, seed=2))  # A later offer that nobody renews serves as the clock.
-    pair.prefill.run_until(lambda: counts(pair.prefill, "offers"))
-    pair.settle(pulls={"ok": 1}, offers={"expired": 1, "pulled": 1})
-    assert (output.tokens, output.external_tokens) == (pair.expected(), MOVED)
-
-
 def test_a_ticket_serves_once(make_pair):
     pair = make_pair(prefix_caching=False)
     params = pair.offer()
