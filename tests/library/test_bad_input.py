@@ -176,6 +176,10 @@ def test_wrong_settings(tcp):
     for wrong, told in [
         ({"host": "0.0.0.0"}, "one address"),
         ({"port": tcp.sender().endpoint.port}, "cannot listen"),
+        ({"host": "0"}, "one address"),
+        ({"groups": 5}, "lists of layer names"),
+        ({"traits": ["x"]}, "traits must map"),
+        ({"secret": "\ud800"}, "not valid text"),
         ({"port": 70000}, "port"),
         ({"secret": ""}, "not empty"),
         ({"lease_s": -1}, "lease_s"),

@@ -95,8 +95,10 @@ def test_a_cache_that_cannot_be_described_is_refused(layers, told):
         kvferry.Sender(layers)
 
 
-def test_a_receiver_refuses_read_only_memory_and_incomplete_groups():
+def test_a_receiver_refuses_read_only_or_aliased_layers_and_incomplete_groups():
     with pytest.raises(kvferry.ConfigError, match="read-only"):
         kvferry.Receiver({"a": np.frombuffer(bytes(16), np.uint8)})
+    with pytest.raises(kvferry.ConfigError, match="'k' and 'v' are the same memory"):
+        kvferry.Receiver(dict.fromkeys("kv", np.zeros((4, 4))))
     with pytest.raises(kvferry.ConfigError, match="every layer once"):
         kvferry.Receiver(cache(), groups=[["layer0"]])

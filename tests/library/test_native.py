@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kvferry.layout import Cache
+from kvferry.protocol.proof import Seal
 from kvferry.transport import Flow, _native
 from kvferry.transport.stream import Stream
 from tests.library.ends import cache
@@ -44,7 +45,7 @@ def test_a_streams_checksum_is_the_documented_one():
         return crc32c.crc32c(data, state ^ 0xFFFFFFFF) ^ 0xFFFFFFFF
 
     sums = [raw(piece, (seed + i * 0x9E3779B1) % 2**32) for i, piece in enumerate(pieces)]
-    assert flow.seal == (12, raw(np.array(sums, "<u4").tobytes(), 0))
+    assert flow.seal == Seal(12, raw(np.array(sums, "<u4").tobytes(), 0))
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,15 @@ class SimSender(TableDriver):
         self.settle()
 
     def on_read(self, read, stream):
-        self.table.on_read(Session(read, stream), read, self.process.now_s)
+        session = Session(read, stream)
+        self.table.on_read(session, read, self.process.now_s)
         self.settle()
+        self.process.after(LEASE_S * self.world.rng.random(), self._look_for_hang_up, session)
+
+    def _look_for_hang_up(self, session):
+        if not session.stream.open:
+            self.table.on_hang_up(session)
+            self.settle()
 
     def act(self, action):
         if isinstance(action, Free):

@@ -28,6 +28,10 @@ class Cache:
         if not isinstance(layers, Mapping) or not layers or not all(map(_is_name, layers)):
             raise ConfigError("layers must map at least one name to an array or tensor")
         groups = [list(layers)] if groups is None else groups
+        if not isinstance(groups, Sequence) or not all(isinstance(g, list | tuple) for g in groups):
+            raise ConfigError("groups must be lists of layer names")
+        if not isinstance(traits or {}, Mapping):
+            raise ConfigError("traits must map names to values")
         named = Counter(name for group in groups for name in group)
         if not all(groups) or named != Counter(list(layers)):
             raise ConfigError("groups must name every layer once, and none may be empty")
@@ -35,8 +39,9 @@ class Cache:
         self.groups = [[view_of(name, layers[name]) for name in sorted(group)] for group in groups]
         self.layout = Layout(
             tuple(tuple(view.layer for view in group) for group in self.groups),
-            {name: str(value) for name, value in (traits or {}).items()},
+            {str(name): str(value) for name, value in (traits or {}).items()},
         )
+        self._tensors = [view for view in self.views if hasattr(view.array, "data_ptr")]
         self._limits = [min(view.blocks for view in group) for group in self.groups]
         self._block_bytes = [sum(view.block_bytes for view in group) for group in self.groups]
         self._spans = np.array(
@@ -47,8 +52,22 @@ class Cache:
     def views(self) -> list[View]:
         return [view for group in self.groups for view in group]
 
+    def check_writable(self) -> None:
+        for group in self.groups:
+            owners: dict[int, str] = {}
+            for view in group:
+                name = view.layer.name
+                if not view.writable:
+                    raise ConfigError(f"layer {name!r} is read-only")
+                if (other := owners.setdefault(view.address, name)) != name:
+                    raise ConfigError(f"layers {other!r} and {name!r} are the same memory")
+
     def check(self, blocks: Blocks, allow_empty: bool = False) -> list[list[int]]:
         """Return `blocks` as one list for each group, or say what is wrong with them."""
+        for view in self._tensors:
+            # As after `share_memory_` or `resize_`. The old address would be freed memory.
+            if view.array.data_ptr() != view.address:
+                raise UsageError(f"the storage of layer {view.layer.name!r} has moved")
         groups = _as_groups(blocks)
         if not allow_empty and not any(groups):
             raise UsageError("the list of block ids is empty")
@@ -67,7 +86,7 @@ class Cache:
         return groups
 
     def size_bytes(self, blocks: Sequence[Sequence[int]]) -> int:
-        return sum(len(ids) * size for ids, size in zip(blocks, self._block_bytes, strict=True))
+        return sum(map(operator.mul, map(len, blocks), self._block_bytes))
 
     def plan(self, blocks: Sequence[list[int]]) -> Plan:
         """`blocks` must have passed `check`."""

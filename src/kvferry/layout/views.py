@@ -32,6 +32,10 @@ def view_of(name: str, array: Any) -> View:
         address, item_bytes, strides = array.ctypes.data, array.itemsize, array.strides
         device, writable = "cpu", array.flags.writeable
     elif hasattr(array, "data_ptr"):
+        if str(array.layout) != "torch.strided" or array.is_conj() or array.is_neg():
+            raise ConfigError(
+                f"layer {name!r} is a sparse or lazy tensor: its bytes are not its values"
+            )
         address, item_bytes = array.data_ptr(), array.element_size()
         strides = tuple(stride * item_bytes for stride in array.stride())
         device, writable = array.device.type, True

@@ -9,7 +9,6 @@ Offers and reads are named by tokens of the caller's choosing. Neither goes on t
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum, auto
 from typing import Generic, TypeVar
 
@@ -86,8 +85,7 @@ class Free(msgspec.Struct, Generic[O], frozen=True):
 Action = Serve[R, O] | Refuse[R] | Interrupt[R] | Free[O]
 
 
-@dataclass(slots=True, eq=False)
-class _Offer(Generic[O, R]):
+class _Offer(msgspec.Struct, Generic[O, R], eq=False):
     token: O
     handoff: str
     binding: bytes
@@ -97,11 +95,10 @@ class _Offer(Generic[O, R]):
     state: State = State.FILLING
     tokens: int | None = None
     ending: Ending | None = None
-    reads: list["_Read[O, R]"] = field(default_factory=list)
+    reads: list["_Read[O, R]"] = msgspec.field(default_factory=list)
 
 
-@dataclass(slots=True, eq=False)
-class _Read(Generic[O, R]):
+class _Read(msgspec.Struct, Generic[O, R], eq=False):
     token: R
     asked: Read
     reached: Counts
@@ -110,10 +107,9 @@ class _Read(Generic[O, R]):
     sending: Segment | None = None
 
 
-@dataclass(slots=True)
-class _Claims(Generic[O, R]):
-    offers: list[_Offer[O, R]] = field(default_factory=list)
-    released_by: set[str] = field(default_factory=set)
+class _Claims(msgspec.Struct, Generic[O, R]):
+    offers: list[_Offer[O, R]] = msgspec.field(default_factory=list)
+    released_by: set[str] = msgspec.field(default_factory=set)
 
 
 class OfferTable(Generic[O, R]):
@@ -121,6 +117,7 @@ class OfferTable(Generic[O, R]):
 
     def __init__(self, lease_s: float, max_hold_s: float, max_offers: int = 1 << 16) -> None:
         self.wake_at_s = math.inf
+        self.closed = False
         self._lease_s, self._max_hold_s, self._max_offers = lease_s, max_hold_s, max_offers
         self._offers: dict[O, _Offer[O, R]] = {}
         self._reads: dict[R, _Read[O, R]] = {}
@@ -130,11 +127,17 @@ class OfferTable(Generic[O, R]):
     def __len__(self) -> int:
         return len(self._offers) + len(self._reads) + len(self._claims)
 
+    @property
+    def holds_blocks(self) -> bool:
+        return bool(self._offers)
+
     def take_actions(self) -> list[Action[R, O]]:
         actions, self._actions = self._actions, []
         return actions
 
     def open(self, token: O, handoff: str, binding: bytes, groups: int, now_s: float) -> None:
+        if self.closed:
+            raise UsageError("this sender is closed")
         if len(self._offers) >= self._max_offers:
             raise TransferError(Failure.BUSY, f"{self._max_offers} offers are open already")
         until_s = self._wake_by(now_s + self._max_hold_s)
@@ -168,6 +171,7 @@ class OfferTable(Generic[O, R]):
             self._end(offer, Ending.WITHDRAWN)
 
     def close(self) -> None:
+        self.closed = True
         for token in list(self._offers):
             self.withdraw(token)
         for read in list(self._reads.values()):
@@ -178,9 +182,9 @@ class OfferTable(Generic[O, R]):
         read: _Read[O, R] = _Read(token, asked, asked.start, deadline_s)
         self._reads[token] = read
         if claims := self._find(asked.handoff, asked.binding):
-            ready = (offer for offer in claims.offers if offer.state is State.READY)
-            self._attach(read, next(ready, claims.offers[0]))
-        elif asked.early:
+            ready = [offer for offer in claims.offers if offer.state is State.READY]
+            self._attach(read, (ready or claims.offers)[0])
+        elif asked.early and not self.closed:
             return
         elif asked.handoff in self._claims:
             detail = "the ticket's offer has other inputs: prompt, model, weights, adapter or salt"
@@ -204,6 +208,11 @@ class OfferTable(Generic[O, R]):
             self._serve(read, offer)
         if sealed:
             self._renew(offer, now_s)
+
+    def on_hang_up(self, token: R) -> None:
+        """The reader of a read that waits has gone."""
+        if (read := self._reads.get(token)) is not None:
+            self._stop(read, Failure.CANCELLED, "the reader has hung up")
 
     def on_notice(self, notice: Notice, now_s: float) -> None:
         if isinstance(notice, Cancel):
@@ -256,12 +265,11 @@ class OfferTable(Generic[O, R]):
         if problem := _length_problem(read.asked, offer):
             self._stop(read, Failure.LENGTH, problem)
             return
-        held = list(zip(read.reached, offer.blocks, strict=True))
-        stop = tuple(max(reached, len(blocks)) for reached, blocks in held)
+        stop = tuple(map(max, read.reached, map(len, offer.blocks)))
         last = offer.state is State.READY
         if last or stop != read.reached:
             read.sending = Segment(stop, last)
-            fresh = [blocks[reached:] for reached, blocks in held]
+            fresh = [ids[first:] for first, ids in zip(read.reached, offer.blocks, strict=True)]
             self._actions.append(Serve(read.token, offer.token, read.sending, fresh))
 
     def _release(self, claims: _Claims[O, R], release: Release) -> None:

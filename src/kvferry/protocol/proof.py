@@ -1,13 +1,14 @@
 """What a receiver must have seen before it may call a pull a success."""
 
 import zlib
-from typing import NamedTuple
+
+import msgspec
 
 from kvferry.errors import Failure, TransferError
 from kvferry.protocol.messages import Counts, Message, Read, Refusal, Segment
 
 
-class Seal(NamedTuple):
+class Seal(msgspec.Struct, frozen=True):
     """One end's account of a stream so far. A sender gives it only if it still holds the offer."""
 
     pieces: int

@@ -6,7 +6,6 @@ abort or a time-out during the read only asks for an `Interrupt`, and the end co
 """
 
 import math
-from dataclasses import dataclass
 from enum import IntEnum, auto
 
 import msgspec
@@ -88,8 +87,7 @@ class Want(msgspec.Struct, frozen=True):
     keep_if_unfit: bool = False
 
 
-@dataclass(slots=True)
-class _Reader:
+class _Reader(msgspec.Struct):
     id: str
     ticket: Ticket
     sender: Endpoint
@@ -110,18 +108,21 @@ class ReaderTable:
         self._max_hold_s, self._max_readers = max_hold_s, max_readers
         self._readers: dict[str, _Reader] = {}
         self._actions: list[Action] = []
+        self._ends: list[Action] = []
 
     def __len__(self) -> int:
         return len(self._readers)
 
     def take_actions(self) -> list[Action]:
-        actions, self._actions = self._actions, []
+        # Ends come last: whoever hears of one may close the receiver, or exit.
+        actions = self._actions + self._ends
+        self._actions, self._ends = [], []
         return actions
 
     def reserve(self, id: str, ticket: Ticket, rank: int, binding: bytes, now_s: float) -> None:
         if len(self._readers) >= self._max_readers:
             error = TransferError(Failure.BUSY, f"{self._max_readers} pulls are open already")
-            self._actions.append(Finish(id, error))
+            self._ends.append(Finish(id, error))
             return
         # With fewer senders than ranks any of them will do: its layout names the difference.
         sender = ticket.senders[rank % len(ticket.senders)]
@@ -214,7 +215,6 @@ class ReaderTable:
         error, want = reader.error, reader.want
         unfit = error is not None and error.code in (Failure.LENGTH, Failure.LAYOUT)
         if not (unfit and want is not None and want.keep_if_unfit):
-            # First, because whoever hears of the end may close the receiver or exit.
             release = Release(reader.ticket.handoff, reader.binding, reader.id, error is None)
             self._actions.append(Tell(reader.sender, release))
-        self._actions.append(Finish(reader.id, error))
+        self._ends.append(Finish(reader.id, error))

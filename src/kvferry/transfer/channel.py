@@ -1,8 +1,11 @@
 """A TCP connection that carries messages."""
 
 import contextlib
+import select
 import socket
+import struct
 import time
+from collections.abc import Callable
 from typing import TypeVar
 
 from kvferry.errors import Failure, TransferError
@@ -30,6 +33,8 @@ class Channel:
         self.socket = sock
         self._parser = frames.FrameParser()
         self._deadline_s: float | None = time.monotonic() + HANDSHAKE_S
+        self._hang_ups = select.poll()
+        self._hang_ups.register(sock, select.POLLRDHUP)
         for option in _OPTIONS:
             sock.setsockopt(*option)
 
@@ -46,11 +51,25 @@ class Channel:
     def send(self, message: Message) -> None:
         self.socket.sendall(frames.encode(message), socket.MSG_NOSIGNAL)
 
-    def receive(self) -> Message:
+    def wake_every(self, period_s: float) -> None:
+        """Have `receive` call its `on_wait` this often, at no cost to a prompt answer."""
+        period = struct.pack("ll", *divmod(round(period_s * 1e6), 10**6))
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, period)
+
+    def has_hung_up(self) -> bool:
+        return bool(self._hang_ups.poll(0))
+
+    def receive(self, on_wait: Callable[[], None] | None = None) -> Message:
         while True:
             if self._deadline_s is not None:
                 self.socket.settimeout(max(self._deadline_s - time.monotonic(), 1e-6))
-            if not (data := self.socket.recv(self._parser.wanted_bytes)):
+            try:
+                data = self.socket.recv(self._parser.wanted_bytes)
+            except BlockingIOError:
+                if on_wait is not None:
+                    on_wait()
+                continue
+            if not data:
                 raise ConnectionResetError("the peer closed the connection")
             if (message := self._parser.feed(data)) is not None:
                 return message

@@ -1,10 +1,16 @@
 """Runs one of the protocol's tables: the only lock, and the only timer, that its state has."""
 
+import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
+
+from kvferry.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 A = TypeVar("A")
 A_co = TypeVar("A_co", covariant=True)
@@ -36,24 +42,31 @@ class Driver(Generic[A]):
         self._changed = threading.Event()
         self._sleeps_until_s = math.inf
         self._closed = False
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._keep_time, name=name, daemon=True)
         self._thread.start()
 
+    @property
+    def inherited(self) -> bool:
+        """True in a forked child, which has none of the threads and shares the parent's sockets."""
+        return self._pid != os.getpid()
+
     def __enter__(self) -> float:
+        if self._pid != os.getpid():
+            raise UsageError("a Sender or Receiver does not survive a fork: make a new one here")
         self._lock.acquire()
         return time.monotonic()
 
     def __exit__(self, *_: object) -> None:
         try:
-            later = [self._act(action) for action in self._table.take_actions()]
+            later = list(map(self._act, self._table.take_actions()))
             if self._table.wake_at_s < self._sleeps_until_s:
                 self._sleeps_until_s = self._table.wake_at_s
                 self._changed.set()
         finally:
             self._lock.release()
-        for call in later:
-            if call is not None:
-                call()
+        if later:
+            _run_all(later)
 
     def close(self) -> None:
         self._closed = True
@@ -65,16 +78,34 @@ class Driver(Generic[A]):
             self._changed.clear()
             if self._closed:
                 return
-            with self as now_s:
-                if now_s >= self._table.wake_at_s:
-                    self._table.on_tick(now_s)
-                self._sleeps_until_s = self._table.wake_at_s
-                wait_s = max(self._sleeps_until_s - now_s, _MIN_TICK_GAP_S)
+            try:
+                with self as now_s:
+                    if now_s >= self._table.wake_at_s:
+                        self._table.on_tick(now_s)
+                    self._sleeps_until_s = self._table.wake_at_s
+            except BaseException:  # every lease and deadline depends on this thread
+                logger.exception("a callback failed")
+            wait_s = max(self._sleeps_until_s - time.monotonic(), _MIN_TICK_GAP_S)
             self._changed.wait(None if wait_s == math.inf else wait_s)
 
 
+def _run_all(calls: list[Later | None]) -> None:
+    """A callback that raises, even SystemExit, must not keep other futures from their results."""
+    raised: BaseException | None = None
+    for call in calls:
+        try:
+            if call is not None:
+                call()
+        except BaseException as error:
+            raised = raised or error
+    if raised is not None:
+        raise raised
+
+
 def join(threads: Sequence[threading.Thread], timeout_s: float | None = None) -> None:
-    """Wait for threads, though not for this one: a future's callback may close its owner."""
+    """Wait for threads. A callback may close its owner, so ours never wait without a limit."""
+    if timeout_s is None and threading.current_thread().name.startswith("kvferry-"):
+        return
     deadline_s = time.monotonic() + (timeout_s or 0)
     for thread in threads:
         if thread is not threading.current_thread():

@@ -5,6 +5,7 @@ ends and closes its link, so a sender that has left is forgotten.
 """
 
 import logging
+import os
 import queue
 import threading
 from collections import deque
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 J = TypeVar("J")
 
 IDLE_S = 60.0
+MAX_LANES = 32
 MAX_BACKLOG = 1 << 16
 _CLOSING_S = 2.0
 
@@ -45,6 +47,7 @@ class Lanes(Generic[J]):
         self._peers: dict[Endpoint, _Peer[J]] = {}
         self._links: dict[threading.Thread, Link] = {}
         self._closed = False
+        self._pid = os.getpid()
 
     def submit(self, sender: Endpoint, job: J) -> bool:
         """Never blocks. False if there is no room for the job."""
@@ -62,8 +65,21 @@ class Lanes(Generic[J]):
                 return False
             return True
 
+    def widen(self, sender: Endpoint) -> None:
+        """A lane waits for an offer to fill, which must not hold up the jobs behind it."""
+        with self._lock:
+            peer = self._peers[sender]
+            if (
+                peer.backlog
+                and peer.lanes < MAX_LANES
+                and self._start(sender, peer, peer.backlog[0])
+            ):
+                peer.backlog.popleft()
+
     def close(self) -> None:
         """Give the jobs that are left a moment, then cut their links."""
+        if self._pid != os.getpid():
+            return  # a forked child would cut its parent's links
         with self._lock:
             self._closed = True
             links = dict(self._links)
@@ -95,7 +111,7 @@ class Lanes(Generic[J]):
         while job is not None:
             try:
                 self._work(link, job)
-            except Exception:
+            except BaseException:  # a callback may even call sys.exit
                 logger.exception("a job for %s failed unexpectedly", link.sender)
                 link.close()
             job = self._next(link, peer, mailbox)

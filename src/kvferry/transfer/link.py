@@ -14,6 +14,8 @@ from kvferry.transfer.channel import HANDSHAKE_S, Channel
 from kvferry.transfer.secret import VARIABLE, Secret
 from kvferry.transport import TRANSPORTS, Wire
 
+_SLOW_ANSWER_S = 0.05
+
 
 class Link:
     """With no `layout`, it carries notices only: a claim can be released whatever the layouts."""
@@ -32,7 +34,7 @@ class Link:
         self._secret, self._layout, self._transports = secret, layout, transports
 
     def open(self) -> Channel:
-        if self.channel is not None and _is_silent(self.channel):
+        if self.channel is not None and not self.channel.has_hung_up():
             return self.channel
         self.close()
         if not self._secret.permits(self.sender.host):
@@ -83,6 +85,7 @@ class Link:
             self._layout.check_senders(welcome.layout)
             self._choose_transport(channel)
         channel.trust()
+        channel.wake_every(_SLOW_ANSWER_S)
         return channel
 
     def _choose_transport(self, channel: Channel) -> None:
@@ -108,12 +111,3 @@ def _ask(channel: Channel, transport: str, details: Details) -> Details:
         if error.code is Failure.TRANSPORT:
             raise OSError(error.detail) from None
         raise
-
-
-def _is_silent(channel: Channel) -> bool:
-    """A sender says nothing unasked, so anything to read means that it has hung up."""
-    try:
-        channel.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

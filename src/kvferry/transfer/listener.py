@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import ipaddress
 import logging
 import socket
 import threading
@@ -28,9 +29,12 @@ class Listener:
             raise ConfigError(f"port must be an integer from 0 to 65535, not {port!r}")
         try:
             family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            if ipaddress.ip_address(address[0]).is_unspecified:
+                raise OSError("the address goes into tickets, so it must be one address, not all")
             self._socket = socket.create_server(address[:2], family=family, backlog=1024)
-        except (OSError, UnicodeError) as error:
+        except (OSError, UnicodeError, TypeError) as error:
             raise ConfigError(f"cannot listen on {host!r}, port {port}: {error}") from error
+        self._socket.settimeout(None)  # whatever the application has made the default
         self.address: str = self._socket.getsockname()[0]
         self.port: int = self._socket.getsockname()[1]
         self._serve = serve

@@ -1,20 +1,24 @@
 """One read over an open link: ask, take each segment into the blocks, and check its seal."""
 
 import errno
+from collections.abc import Callable
 
 from kvferry.errors import Failure, TransferError
 from kvferry.protocol.messages import Read
-from kvferry.protocol.proof import Proof
+from kvferry.protocol.proof import Proof, Seal
 from kvferry.transfer.link import Link
-from kvferry.transfer.memory import Fences, Memory
-from kvferry.transport import Flow
+from kvferry.transport import Flow, Wire
 
 # A refusal comes between segments, and leaves the connection fit for the next read.
 _REFUSALS = (Failure.NO_OFFER, Failure.BINDING, Failure.LENGTH)
 
 
 def read_into(
-    memory: Memory, blocks: list[list[int]], after: Fences, link: Link, read: Read, flow: Flow
+    land: Callable[[Wire, list[slice], Flow], Seal],
+    link: Link,
+    read: Read,
+    flow: Flow,
+    on_wait: Callable[[], None],
 ) -> TransferError | None:
     """Return None only with the whole proof. Either way, the blocks are quiet."""
     channel, wire, proof = link.channel, link.wire, Proof(read)
@@ -22,9 +26,7 @@ def read_into(
     try:
         channel.send(read)
         while not proof.complete:
-            parts = proof.on_answer(channel.receive())
-            segment = [ids[part] for ids, part in zip(blocks, parts, strict=True)]
-            senders_seal = memory.receive(wire, segment, flow, after)
+            senders_seal = land(wire, proof.on_answer(channel.receive(on_wait)), flow)
             proof.on_seal(flow.seal, senders_seal)
     except Exception as error:  # whatever it is, the pull must end
         failure = _explain(error, link)
@@ -41,8 +43,6 @@ def _explain(error: Exception, link: Link) -> TransferError:
         failure = TransferError(Failure.OTHER, repr(error))
     elif error.errno == errno.EPROTO:
         failure = TransferError(Failure.PROTOCOL, f"{link.sender} sent bytes with no seal")
-    elif error.errno == errno.EBUSY:
-        failure = TransferError(Failure.BUSY, str(error.strerror))
     elif error.errno == errno.ETIMEDOUT:
         failure = TransferError(Failure.TIMEOUT, f"{link.sender} stalled during the read")
     else:

@@ -1,9 +1,9 @@
 """`Receiver`: pulls offers into its own blocks."""
 
+import operator
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
@@ -12,19 +12,22 @@ import msgspec
 from kvferry.errors import ConfigError, Failure, TransferError, UsageError
 from kvferry.layout import Blocks, Cache
 from kvferry.protocol.ids import new_id
-from kvferry.protocol.proof import seed
+from kvferry.protocol.proof import Seal, seed
 from kvferry.protocol.readers import Action, Dispatch, Finish, Interrupt, ReaderTable, Tell, Want
-from kvferry.transfer import arguments, gil
+from kvferry.transfer import arguments, lifetime
 from kvferry.transfer.canceller import Courier
 from kvferry.transfer.driver import Driver, Later
 from kvferry.transfer.lanes import Lanes
 from kvferry.transfer.link import Link
 from kvferry.transfer.memory import Fences, memory_of
+from kvferry.transfer.quiet import Quiet
 from kvferry.transfer.reading import read_into
 from kvferry.transfer.secret import load_secret
-from kvferry.transport import Flow, candidates
+from kvferry.transport import Flow, Wire, candidates
 
 LINKS_PER_SENDER = 4
+
+_check_skip = partial(arguments.check_count, "skip")
 
 
 class Pulled(msgspec.Struct, frozen=True):
@@ -33,12 +36,11 @@ class Pulled(msgspec.Struct, frozen=True):
     transport: str
 
 
-class Pull(Future[Pulled]):
+class Pull(Quiet[Pulled]):
     """Done means quiet: in success or failure, nothing writes the blocks any more."""
 
     def __init__(self, receiver: "Receiver") -> None:
         super().__init__()
-        self.set_running_or_notify_cancel()
         self._receiver = receiver
         self._id = new_id()
         self._blocks: list[list[int]] = []
@@ -83,9 +85,8 @@ class Receiver:
         device: str | None = None,
     ) -> None:
         self._cache = Cache(layers, groups, traits)
-        if frozen := [view.layer.name for view in self._cache.views if not view.writable]:
-            raise ConfigError(f"layer {frozen[0]!r} is read-only")
         self._memory = memory_of(self._cache, device)
+        self._cache.check_writable()
         self._secret = load_secret(secret)
         self._rank = arguments.check_count("rank", rank)
         link_to = partial(
@@ -99,7 +100,7 @@ class Receiver:
         self._lane = threading.local()
         self._courier = Courier(self._secret)
         self._driver = Driver(self._table, self._act, "kvferry-deadlines")
-        gil.hasten(self)
+        lifetime.opened(self)
 
     def pull(
         self,
@@ -124,6 +125,8 @@ class Receiver:
 
     def close(self) -> None:
         """Cancel every pull. Returns when nothing writes the cache any more."""
+        if self._driver.inherited:
+            return
         with self._driver:
             self._closed = True
             pulls = list(self._pulls.values())
@@ -133,7 +136,7 @@ class Receiver:
         self._lanes.close()
         self._driver.close()
         self._courier.close()
-        gil.relax(self)
+        lifetime.closed(self)
 
     def __enter__(self) -> Self:
         return self
@@ -148,8 +151,8 @@ class Receiver:
         skips = skip if isinstance(skip, list | tuple) else [skip] * len(checked)
         if len(skips) != len(checked):
             raise UsageError(f"skip has {len(skips)} numbers for {len(checked)} cache groups")
-        start = tuple(arguments.check_count("skip", count) for count in skips)
-        stop = tuple(first + len(ids) for first, ids in zip(start, checked, strict=True))
+        start = tuple(map(_check_skip, skips))
+        stop = tuple(map(operator.add, start, map(len, checked)))
         tokens = None if tokens is None else arguments.check_count("tokens", tokens)
         timeout_s = arguments.check_seconds("timeout_s", timeout_s)
         return checked, Want(start, stop, tokens, timeout_s, keep_if_unfit)
@@ -194,7 +197,7 @@ class Receiver:
             self._table.fail(pull._id, error)
 
     def _run(self, link: Link, pull: Pull) -> None:
-        if pull.done():
+        if pull._id not in self._pulls:
             return
         try:
             link.open()
@@ -206,10 +209,15 @@ class Receiver:
                 return
             flow = Flow(seed(read), read.wait_ms / 1000)
             pull._reading = link, flow
-        failure = read_into(self._memory, pull._blocks, pull._fences, link, read, flow)
+        land, on_wait = partial(self._land, pull), partial(self._lanes.widen, link.sender)
+        failure = read_into(land, link, read, flow, on_wait)
         self._lane.link = link
         with self._driver:
             self._table.on_quiet(pull._id, failure)
+
+    def _land(self, pull: Pull, wire: Wire, parts: list[slice], flow: Flow) -> Seal:
+        blocks = [ids[part] for ids, part in zip(pull._blocks, parts, strict=True)]
+        return self._memory.receive(wire, blocks, flow, pull._fences)
 
     def _act(self, action: Action) -> Later | None:
         if isinstance(action, Finish):

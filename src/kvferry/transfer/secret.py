@@ -28,7 +28,10 @@ def load_secret(given: str | bytes | None = None) -> Secret:
         return Secret(_read_key_file(), loopback_only=True)
     if not isinstance(given, str | bytes) or not given:
         raise ConfigError("the secret must be a string or bytes, and not empty")
-    return Secret(os.fsencode(given), loopback_only=False)
+    try:
+        return Secret(os.fsencode(given), loopback_only=False)
+    except UnicodeError:
+        raise ConfigError("the secret is not valid text") from None
 
 
 def is_loopback(host: str) -> bool:

@@ -1,6 +1,6 @@
 """`Sender`: holds blocks for a reader, and says when they may change again."""
 
-import ipaddress
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -11,11 +11,12 @@ from kvferry.layout import Blocks, Cache
 from kvferry.protocol.ids import is_id, new_id
 from kvferry.protocol.offers import Action, Ending, Free, Interrupt, OfferTable
 from kvferry.protocol.tickets import Endpoint, Ticket
-from kvferry.transfer import arguments, gil
+from kvferry.transfer import arguments, lifetime
 from kvferry.transfer.channel import Channel
 from kvferry.transfer.driver import Driver, Later
 from kvferry.transfer.listener import Listener
 from kvferry.transfer.memory import Fences, memory_of
+from kvferry.transfer.quiet import Quiet
 from kvferry.transfer.secret import VARIABLE, load_secret
 from kvferry.transfer.session import Session, Source
 
@@ -25,14 +26,13 @@ class Offer:
 
     def __init__(self, sender: "Sender", handoff: str) -> None:
         self.handoff = handoff
-        self.released: Future[Ending] = Future()
-        self.released.set_running_or_notify_cancel()  # only the sender may end it
+        self.released: Future[Ending] = Quiet()
         self._sender = sender
         self._fences: Fences = ()
 
     @property
     def ticket(self) -> str:
-        return self._sender.ticket(self.handoff)
+        return self._sender._sign(self.handoff, early=False)
 
     def fill(
         self, blocks: Blocks, *, last: bool = True, tokens: int | None = None, after: Any = None
@@ -67,14 +67,17 @@ class Sender:
         self._cache = Cache(layers, groups, traits)
         self._memory = memory_of(self._cache, device)
         self._lease_s = arguments.check_seconds("lease_s", lease_s, ConfigError)
-        max_hold_s = arguments.check_seconds("max_hold_s", max_hold_s, ConfigError)
+        max_hold_s = max(
+            self._lease_s, arguments.check_seconds("max_hold_s", max_hold_s, ConfigError)
+        )
         self._secret = load_secret(secret)
-        self._check_host(host)
+        if not self._secret.permits(host):
+            raise ConfigError(f"listening on {host!r} needs a secret: set {VARIABLE}")
         self._listener = Listener(host, port, self._serve)
         self.endpoint = Endpoint(self._listener.address, self._listener.port, new_id())
-        self._closed = False
-        self._table: OfferTable[Offer, Session] = OfferTable(lease_s, max(lease_s, max_hold_s))
-        self._driver = Driver(self._table, _act, "kvferry-leases")
+        self._drained = threading.Event()
+        self._table: OfferTable[Offer, Session] = OfferTable(self._lease_s, max_hold_s)
+        self._driver = Driver(self._table, self._act, "kvferry-leases")
         self._source = Source(
             key=self._secret.key,
             epoch=self.endpoint.epoch,
@@ -84,7 +87,7 @@ class Sender:
             table=self._table,
             driver=self._driver,
         )
-        gil.hasten(self)
+        lifetime.opened(self)
         self._listener.start()
 
     def offer(
@@ -106,8 +109,7 @@ class Sender:
 
     def ticket(self, handoff: str, *, early: bool = False) -> str:
         """Sign a ticket. The reader of an early one waits for an offer that does not exist yet."""
-        ticket = Ticket(_check_handoff(handoff), (self.endpoint,), self._lease_s, early)
-        return self._secret.signer.sign(ticket)
+        return self._sign(_check_handoff(handoff), early)
 
     def fence(self) -> Any:
         """Mark the work queued on the device so far, for `Offer.fill`. It does not wait."""
@@ -115,12 +117,15 @@ class Sender:
 
     def close(self) -> None:
         """Withdraw every offer. Returns when nothing reads the cache any more."""
+        if self._driver.inherited:
+            return
         with self._driver:
-            self._closed = True
             self._table.close()
+            self._note_if_drained()
+        self._drained.wait()
         self._listener.close()
         self._driver.close()
-        gil.relax(self)
+        lifetime.closed(self)
 
     def __enter__(self) -> Self:
         return self
@@ -140,8 +145,6 @@ class Sender:
         if blocks is not None:
             offer._fences = (self.fence(),)
         with self._driver as now_s:
-            if self._closed:
-                raise UsageError("this sender is closed")
             self._table.open(offer, offer.handoff, binding, len(self._cache.groups), now_s)
             if blocks is not None:
                 self._table.fill(offer, blocks, tokens, True, now_s)
@@ -156,6 +159,9 @@ class Sender:
         with self._driver as now_s:
             self._table.fill(offer, checked, tokens, last, now_s)
 
+    def _sign(self, handoff: str, early: bool) -> str:
+        return self._secret.signer.sign(Ticket(handoff, (self.endpoint,), self._lease_s, early))
+
     def _withdraw(self, offer: Offer) -> None:
         with self._driver:
             self._table.withdraw(offer)
@@ -163,31 +169,22 @@ class Sender:
     def _serve(self, channel: Channel, recognize: Callable[[], None]) -> None:
         Session(channel, self._source).run(recognize)
 
-    def _check_host(self, host: str) -> None:
-        if not isinstance(host, str) or _is_wildcard(host):
-            raise ConfigError(f"host goes into tickets, so it must be one address, not {host!r}")
-        if not self._secret.permits(host):
-            raise ConfigError(f"listening on {host!r} needs a secret: set {VARIABLE}")
+    def _act(self, action: Action[Session, Offer]) -> Later | None:
+        if isinstance(action, Free):
+            self._note_if_drained()
+            return partial(action.offer.released.set_result, action.ending)
+        if isinstance(action, Interrupt):
+            action.read.interrupt()
+        else:
+            action.read.mailbox.put(action)
+        return None
 
-
-def _act(action: Action[Session, Offer]) -> Later | None:
-    if isinstance(action, Free):
-        return partial(action.offer.released.set_result, action.ending)
-    if isinstance(action, Interrupt):
-        action.read.interrupt()
-    else:
-        action.read.mailbox.put(action)
-    return None
+    def _note_if_drained(self) -> None:
+        if self._table.closed and not self._table.holds_blocks:
+            self._drained.set()
 
 
 def _check_handoff(handoff: object) -> str:
     if not is_id(handoff):
         raise UsageError(f"a handoff id is 32 lower-case hex digits, not {handoff!r:.80}")
     return handoff
-
-
-def _is_wildcard(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_unspecified
-    except ValueError:
-        return not host

@@ -16,6 +16,8 @@ from kvferry.transfer.driver import Driver
 from kvferry.transfer.memory import Memory
 from kvferry.transport import TRANSPORTS, Flow, Wire
 
+_HANG_UP_CHECK_S = 0.25
+
 
 @dataclass(frozen=True)
 class Source:
@@ -87,8 +89,7 @@ class Session:
         self._flow = Flow(seed(read), source.stall_s)
         with source.driver as now_s:
             source.table.on_read(self, read, now_s)
-        # The table always answers: at the latest when the read's wait is over, or at closing.
-        while isinstance(order := self.mailbox.get(), Serve):
+        while isinstance(order := self._next_order(), Serve):
             sealed = False
             try:
                 head, after = frames.encode(order.segment), order.offer._fences
@@ -100,3 +101,13 @@ class Session:
             if order.segment.last:
                 return
         self._channel.send(Refusal.of(order.error))
+
+    def _next_order(self) -> "Serve[Session, Any] | Refuse[Session]":
+        """The table always answers: at the latest when the read's wait is over, or at closing."""
+        while True:
+            try:
+                return self.mailbox.get(timeout=_HANG_UP_CHECK_S)
+            except queue.Empty:
+                if self._channel.has_hung_up():
+                    with self._source.driver:
+                        self._source.table.on_hang_up(self)

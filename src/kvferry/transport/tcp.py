@@ -1,5 +1,6 @@
 """`tcp`: the bytes go over the connection itself, straight from and to the cache."""
 
+import contextlib
 import socket
 from collections.abc import Callable
 
@@ -14,4 +15,8 @@ class Tcp:
         return Stream(sock)
 
     def accept(self, sock: socket.socket, details: Details) -> tuple[Wire, Details]:
+        if sock.getpeername()[0] == sock.getsockname()[0]:
+            # One host has no link to congest, but a pacing default such as BBR would slow it down.
+            with contextlib.suppress(OSError):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         return Stream(sock), {}

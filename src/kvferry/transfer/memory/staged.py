@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from kvferry.errors import Failure, TransferError
 from kvferry.layout import Cache
 from kvferry.layout.chunks import Chunk, chunks_of
 from kvferry.protocol.proof import Seal
@@ -25,7 +26,7 @@ from kvferry.transport import Flow, Wire
 logger = logging.getLogger(__name__)
 
 CHUNK_BYTES = 4 << 20
-# More than the connections that one receiver has to a sender, so one frozen peer starves nobody.
+# More than the pulls that a receiver runs at once from a sender: one frozen peer starves nobody.
 STAGES = 6
 # A stage is scarce, so a peer that stops moving loses it long before the lease would end.
 STALL_MS = 5000
@@ -119,9 +120,9 @@ class StagedMemory:
         while not flow.stopped and time.monotonic() < deadline_s:
             with contextlib.suppress(queue.Empty):
                 return self._stages.get(timeout=_STOP_CHECK_S)
-        raise OSError(
-            errno.ECANCELED if flow.stopped else errno.EBUSY, "no staging buffer was free"
-        )
+        if flow.stopped:
+            raise OSError(errno.ECANCELED, "stopped while waiting for a staging buffer")
+        raise TransferError(Failure.BUSY, "no staging buffer became free")
 
     def _gather(self, chunk: Chunk, ids: list[Any], stage: _Stage, buffer: _Buffer) -> None:
         for layer, index, part in self._parts(chunk, ids, buffer):
