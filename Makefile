@@ -27,7 +27,8 @@ NATIVE := $(wildcard setup.py src/kvferry/transport/native/*.[ch])
 # runs there, on the older release's dependencies.
 NEWEST_VLLM := 0.35.0
 NEWEST_VLLM_DIR := $(abspath $(VENV))/vllm-$(NEWEST_VLLM)
-SCHEDULER_TESTS := $(wildcard tests/scheduler) tests/rigs/test_scheduler_rig.py
+PYTEST_ON_NEWEST_VLLM := PYTHONPATH=$(NEWEST_VLLM_DIR) $(BIN)/pytest --expect-vllm=$(NEWEST_VLLM) \
+	tests/scheduler tests/rigs/test_scheduler_rig.py
 
 .PHONY: setup demo lint test test-newest-vllm test-slow test-gpu simulate fuzz bench
 .NOTPARALLEL:
@@ -48,10 +49,11 @@ test: setup lint
 	@$(MAKE) --no-print-directory test-newest-vllm
 
 test-newest-vllm: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
-	PYTHONPATH=$(NEWEST_VLLM_DIR) $(BIN)/pytest --expect-vllm=$(NEWEST_VLLM) $(SCHEDULER_TESTS)
+	$(PYTEST_ON_NEWEST_VLLM)
 
-test-slow: setup $(DONE)/dev
+test-slow: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
 	$(BIN)/pytest -m slow
+	$(PYTEST_ON_NEWEST_VLLM) -m slow
 
 test-gpu: $(DONE)/project $(DONE)/dev
 	@$(BIN)/python -c 'import torch' 2>/dev/null || $(INSTALL) torch

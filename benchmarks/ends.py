@@ -109,8 +109,9 @@ class Sink(End):
             self.tensor[:, targets, 0] = self.tensor[:, targets, -1] = 1
 
     def check(self, sources, targets):
-        ends = self.tensor[..., [0, -1]].cpu() if self._staged else self.pool[..., [0, -1]]
-        workloads.check(self.pool.shape, np.asarray(ends)[:, targets], sources)
+        written = self.tensor if self._staged else self.pool
+        ends = [written[:, targets, word].tolist() for word in (0, -1)]
+        workloads.check(self.pool.shape, np.stack(ends, axis=-1), sources)
 
 
 def _status_kib(field):

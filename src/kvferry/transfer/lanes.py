@@ -27,11 +27,17 @@ MAX_BACKLOG = 1 << 16
 _CLOSING_S = 2.0
 
 
+@dataclass(eq=False)
+class _Lane(Generic[J]):
+    link: Link
+    mailbox: "queue.SimpleQueue[J | None]" = field(default_factory=queue.SimpleQueue)
+
+
 @dataclass
 class _Peer(Generic[J]):
     lanes: int = 0
     backlog: deque[J] = field(default_factory=deque)
-    idle: list["queue.SimpleQueue[J | None]"] = field(default_factory=list)  # their mailboxes
+    idle: list[_Lane[J]] = field(default_factory=list)
 
 
 class Lanes(Generic[J]):
@@ -49,21 +55,24 @@ class Lanes(Generic[J]):
         self._closed = False
         self._pid = os.getpid()
 
-    def submit(self, sender: Endpoint, job: J) -> bool:
-        """Never blocks. False if there is no room for the job."""
+    def submit(self, sender: Endpoint, job: J, begin: Callable[[Link], None] | None = None) -> bool:
+        """Never blocks. False if there is no room for the job.
+
+        If a lane is idle, `begin` gets its link first, so the peer works while the lane wakes up.
+        """
         with self._lock:
             if self._closed:
                 return False
             peer = self._peers.get(sender) or _Peer()
-            if peer.idle:
-                peer.idle.pop().put(job)  # the lane used last, so that the others can retire
-            elif peer.lanes < self._width and self._start(sender, peer, job):
-                self._peers[sender] = peer
-            elif peer.lanes and len(peer.backlog) < MAX_BACKLOG:
-                peer.backlog.append(job)
-            else:
-                return False
-            return True
+            if not peer.idle:
+                return self._find_room(sender, peer, job)
+            lane = peer.idle.pop()  # the one used last, so that the others can retire
+        try:
+            if begin is not None:
+                begin(lane.link)
+        finally:
+            lane.mailbox.put(job)
+        return True
 
     def widen(self, sender: Endpoint) -> None:
         """A lane waits for an offer to fill, which must not hold up the jobs behind it."""
@@ -84,14 +93,23 @@ class Lanes(Generic[J]):
             self._closed = True
             links = dict(self._links)
             for peer in self._peers.values():
-                for mailbox in peer.idle:
-                    mailbox.put(None)
+                for lane in peer.idle:
+                    lane.mailbox.put(None)
         join(list(links), _CLOSING_S)
         with self._lock:
             for peer in self._peers.values():
                 peer.backlog.clear()
             for link in self._links.values():
                 link.interrupt()
+
+    def _find_room(self, sender: Endpoint, peer: _Peer[J], job: J) -> bool:
+        if peer.lanes < self._width and self._start(sender, peer, job):
+            self._peers[sender] = peer
+        elif peer.lanes and len(peer.backlog) < MAX_BACKLOG:
+            peer.backlog.append(job)
+        else:
+            return False
+        return True
 
     def _start(self, sender: Endpoint, peer: _Peer[J], job: J) -> bool:
         link = self._link_to(sender)
@@ -107,20 +125,21 @@ class Lanes(Generic[J]):
         return True
 
     def _run(self, link: Link, peer: _Peer[J], job: J | None) -> None:
-        mailbox: queue.SimpleQueue[J | None] = queue.SimpleQueue()
+        lane: _Lane[J] = _Lane(link)
         while job is not None:
             try:
                 self._work(link, job)
             except BaseException:  # a callback may even call sys.exit
                 logger.exception("a job for %s failed unexpectedly", link.sender)
                 link.close()
-            job = self._next(link, peer, mailbox)
+            job = self._next(lane, peer)
 
-    def _next(self, link: Link, peer: _Peer[J], mailbox: "queue.SimpleQueue[J | None]") -> J | None:
+    def _next(self, lane: _Lane[J], peer: _Peer[J]) -> J | None:
+        link, mailbox = lane.link, lane.mailbox
         with self._lock:
             if peer.backlog:
                 return peer.backlog.popleft()
-            peer.idle.append(mailbox)
+            peer.idle.append(lane)
             if self._closed:
                 mailbox.put(None)
         try:
@@ -129,12 +148,12 @@ class Lanes(Generic[J]):
         except queue.Empty:
             pass
         with self._lock:
-            if mailbox not in peer.idle:
-                return mailbox.get()  # a job came just as the wait ended
-            peer.idle.remove(mailbox)
-            peer.lanes -= 1
-            if not peer.lanes:
-                del self._peers[link.sender]
-            del self._links[threading.current_thread()]
-            link.close()
-        return None
+            if lane in peer.idle:
+                peer.idle.remove(lane)
+                peer.lanes -= 1
+                if not peer.lanes:
+                    del self._peers[link.sender]
+                del self._links[threading.current_thread()]
+                link.close()
+                return None
+        return mailbox.get()  # the lane was given a job just as its wait ended

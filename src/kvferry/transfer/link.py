@@ -8,7 +8,7 @@ from functools import partial
 from kvferry.errors import Failure, TransferError
 from kvferry.layout import Layout
 from kvferry.protocol import handshake
-from kvferry.protocol.messages import Challenge, Details, Notice, Use, Welcome
+from kvferry.protocol.messages import Challenge, Details, Message, Use, Welcome
 from kvferry.protocol.tickets import Endpoint
 from kvferry.transfer.channel import HANDSHAKE_S, Channel
 from kvferry.transfer.secret import VARIABLE, Secret
@@ -33,15 +33,19 @@ class Link:
         self.transport = ""
         self._secret, self._layout, self._transports = secret, layout, transports
 
-    def open(self) -> Channel:
-        if self.channel is not None and not self.channel.has_hung_up():
-            return self.channel
+    @property
+    def is_open(self) -> bool:
+        return self.channel is not None and not self.channel.has_hung_up()
+
+    def open(self) -> None:
+        if self.is_open:
+            return
         self.close()
         if not self._secret.permits(self.sender.host):
             detail = f"dialling {self.sender} needs a secret: set {VARIABLE}"
             raise TransferError(Failure.UNAUTHORIZED, detail)
         try:
-            return self._dial()
+            self._dial()
         except (OSError, UnicodeError) as error:
             self.close()
             detail = f"cannot connect to {self.sender}: {error}"
@@ -50,12 +54,12 @@ class Link:
             self.close()
             raise
 
-    def tell(self, notice: Notice) -> bool:
-        """Send a notice if the connection is open. False if it was not sent."""
+    def tell(self, message: Message) -> bool:
+        """Send a message if the connection is open. False if it was not sent."""
         if self.channel is None:
             return False
         try:
-            self.channel.send(notice)
+            self.channel.send(message)
         except OSError:
             self.close()
             return False
@@ -72,7 +76,7 @@ class Link:
         if channel is not None:
             channel.close()
 
-    def _dial(self) -> Channel:
+    def _dial(self) -> None:
         address, key = (self.sender.host, self.sender.port), self._secret.key
         channel = self.channel = Channel(socket.create_connection(address, HANDSHAKE_S))
         asked = channel.expect(Challenge)
@@ -86,7 +90,6 @@ class Link:
             self._choose_transport(channel)
         channel.trust()
         channel.wake_every(_SLOW_ANSWER_S)
-        return channel
 
     def _choose_transport(self, channel: Channel) -> None:
         problems = []

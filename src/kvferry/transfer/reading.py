@@ -5,35 +5,54 @@ from collections.abc import Callable
 
 from kvferry.errors import Failure, TransferError
 from kvferry.protocol.messages import Read
-from kvferry.protocol.proof import Proof, Seal
+from kvferry.protocol.proof import Proof, seed
 from kvferry.transfer.link import Link
-from kvferry.transport import Flow, Wire
+from kvferry.transfer.memory import Fences, Memory
+from kvferry.transport import Flow, _native
 
 # A refusal comes between segments, and leaves the connection fit for the next read.
 _REFUSALS = (Failure.NO_OFFER, Failure.BINDING, Failure.LENGTH)
 
 
-def read_into(
-    land: Callable[[Wire, list[slice], Flow], Seal],
-    link: Link,
-    read: Read,
-    flow: Flow,
-    on_wait: Callable[[], None],
-) -> TransferError | None:
-    """Return None only with the whole proof. Either way, the blocks are quiet."""
-    channel, wire, proof = link.channel, link.wire, Proof(read)
-    assert channel is not None and wire is not None
-    try:
-        channel.send(read)
-        while not proof.complete:
-            senders_seal = land(wire, proof.on_answer(channel.receive(on_wait)), flow)
-            proof.on_seal(flow.seal, senders_seal)
-    except Exception as error:  # whatever it is, the pull must end
-        failure = _explain(error, link)
-        if failure.code not in _REFUSALS:
-            link.close()
-        return failure
-    return None
+class Reading:
+    """One thread may `ask` and another `finish`; any may `interrupt`."""
+
+    def __init__(self, link: Link, read: Read) -> None:
+        self.link, self._read = link, read
+        self._flow = Flow(seed(read), read.wait_ms / 1000)
+
+    def ask(self) -> None:
+        self.link.tell(self._read)
+
+    def interrupt(self) -> None:
+        self._flow.stop()
+        self.link.interrupt()
+
+    def finish(
+        self, memory: Memory, blocks: list[list[int]], after: Fences, on_wait: Callable[[], None]
+    ) -> TransferError | None:
+        """Return None only with the whole proof. Either way, the blocks are quiet."""
+        channel, wire, flow, proof = (
+            self.link.channel,
+            self.link.wire,
+            self._flow,
+            Proof(self._read),
+        )
+        try:
+            if channel is None or wire is None:
+                raise ConnectionResetError("the request could not be sent")
+            _native.expect(channel.socket.fileno())
+            while not proof.complete:
+                parts = proof.on_answer(channel.receive(on_wait))
+                segment = [ids[part] for ids, part in zip(blocks, parts, strict=True)]
+                senders_seal = memory.receive(wire, segment, flow, after)
+                proof.on_seal(flow.seal, senders_seal)
+        except Exception as error:  # whatever it is, the pull must end
+            failure = _explain(error, self.link)
+            if failure.code not in _REFUSALS:
+                self.link.close()
+            return failure
+        return None
 
 
 def _explain(error: Exception, link: Link) -> TransferError:

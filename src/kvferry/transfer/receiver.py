@@ -12,8 +12,8 @@ import msgspec
 from kvferry.errors import ConfigError, Failure, TransferError, UsageError
 from kvferry.layout import Blocks, Cache
 from kvferry.protocol.ids import new_id
-from kvferry.protocol.proof import Seal, seed
-from kvferry.protocol.readers import Action, Dispatch, Finish, Interrupt, ReaderTable, Tell, Want
+from kvferry.protocol.readers import Action, Dispatch, Finish, ReaderTable, Tell, Want
+from kvferry.protocol.tickets import Endpoint
 from kvferry.transfer import arguments, lifetime
 from kvferry.transfer.canceller import Courier
 from kvferry.transfer.driver import Driver, Later
@@ -21,9 +21,9 @@ from kvferry.transfer.lanes import Lanes
 from kvferry.transfer.link import Link
 from kvferry.transfer.memory import Fences, memory_of
 from kvferry.transfer.quiet import Quiet
-from kvferry.transfer.reading import read_into
+from kvferry.transfer.reading import Reading
 from kvferry.transfer.secret import load_secret
-from kvferry.transport import Flow, Wire, candidates
+from kvferry.transport import candidates
 
 LINKS_PER_SENDER = 4
 
@@ -46,7 +46,7 @@ class Pull(Quiet[Pulled]):
         self._blocks: list[list[int]] = []
         self._fences: Fences = ()
         self._began_s = 0.0
-        self._reading: tuple[Link, Flow] | None = None
+        self._reading: Reading | None = None
 
     def into(
         self,
@@ -196,44 +196,48 @@ class Receiver:
         with self._driver:
             self._table.fail(pull._id, error)
 
-    def _run(self, link: Link, pull: Pull) -> None:
-        if pull._id not in self._pulls:
-            return
-        try:
-            link.open()
-        except TransferError as error:
-            self._fail(pull, error)
-            return
+    def _dispatch(self, pull: Pull, sender: Endpoint) -> None:
+        def ask_at_once(link: Link) -> None:
+            if link.is_open:
+                self._ask(link, pull)
+
+        if not self._lanes.submit(sender, pull, ask_at_once):
+            self._fail(pull, TransferError(Failure.BUSY, f"no room for a pull from {sender}"))
+
+    def _ask(self, link: Link, pull: Pull) -> None:
         with self._driver as now_s:
             if (read := self._table.start(pull._id, now_s)) is None:
                 return
-            flow = Flow(seed(read), read.wait_ms / 1000)
-            pull._reading = link, flow
-        land, on_wait = partial(self._land, pull), partial(self._lanes.widen, link.sender)
-        failure = read_into(land, link, read, flow, on_wait)
+            pull._reading = reading = Reading(link, read)
+        reading.ask()
+
+    def _run(self, link: Link, pull: Pull) -> None:
+        if pull._reading is None and pull._id in self._pulls:
+            try:
+                link.open()
+            except TransferError as error:
+                self._fail(pull, error)
+            else:
+                self._ask(link, pull)
+        if (reading := pull._reading) is None:
+            return
+        on_wait = partial(self._lanes.widen, link.sender)
+        failure = reading.finish(self._memory, pull._blocks, pull._fences, on_wait)
         self._lane.link = link
         with self._driver:
             self._table.on_quiet(pull._id, failure)
 
-    def _land(self, pull: Pull, wire: Wire, parts: list[slice], flow: Flow) -> Seal:
-        blocks = [ids[part] for ids, part in zip(pull._blocks, parts, strict=True)]
-        return self._memory.receive(wire, blocks, flow, pull._fences)
-
     def _act(self, action: Action) -> Later | None:
+        if isinstance(action, Tell):
+            return partial(self._tell, action)
         if isinstance(action, Finish):
             return self._finish(self._pulls.pop(action.reader), action.error)
+        pull = self._pulls[action.reader]
         if isinstance(action, Dispatch):
-            pull = self._pulls[action.reader]
-            if not self._lanes.submit(action.sender, pull):
-                error = TransferError(Failure.BUSY, f"no room for a pull from {action.sender}")
-                return partial(self._fail, pull, error)
-        elif isinstance(action, Interrupt):
-            reading = self._pulls[action.reader]._reading
-            assert reading is not None
-            reading[1].stop()
-            reading[0].interrupt()
-        else:
-            return partial(self._tell, action)
+            pull._reading = None  # of an earlier try
+            return partial(self._dispatch, pull, action.sender)
+        assert pull._reading is not None
+        pull._reading.interrupt()
         return None
 
     def _tell(self, tell: Tell) -> None:
@@ -249,4 +253,4 @@ class Receiver:
             return partial(pull.set_exception, error)
         assert pull._reading is not None
         size_bytes, seconds = self._cache.size_bytes(pull._blocks), time.monotonic() - pull._began_s
-        return partial(pull.set_result, Pulled(size_bytes, seconds, pull._reading[0].transport))
+        return partial(pull.set_result, Pulled(size_bytes, seconds, pull._reading.link.transport))

@@ -2,6 +2,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <errno.h>
+#include <poll.h>
+#include <sched.h>
 #include <string.h>
 
 #include "wire.h"
@@ -101,6 +103,17 @@ static PyObject *py_receive(PyObject *Py_UNUSED(module), PyObject *args) {
     return run(args, run_receive);
 }
 
+static PyObject *py_expect(PyObject *Py_UNUSED(module), PyObject *args) {
+    struct pollfd wanted = {.events = POLLIN};
+    if (!PyArg_ParseTuple(args, "i", &wanted.fd)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    /* It yields, because the thread that is to answer may have been woken on this very CPU. */
+    for (int64_t end_ns = now_ns() + 2 * SPIN_NS; !poll(&wanted, 1, 0) && now_ns() < end_ns;)
+        sched_yield();
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static const Crc32c *kernel_named(const char *name) {
     for (const Crc32c *kernel = crc32c_kernels; kernel->name; kernel++)
         if (kernel->usable() && !strcmp(kernel->name, name)) return kernel;
@@ -141,6 +154,7 @@ static PyObject *py_kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg
 static PyMethodDef methods[] = {
     {"send", py_send, METH_VARARGS, "Send a head, a plan's pieces and a seal."},
     {"receive", py_receive, METH_VARARGS, "Receive a plan's pieces, and return the seal."},
+    {"expect", py_expect, METH_VARARGS, "Stay awake for a moment, until a socket is readable."},
     {"crc32c", py_crc32c, METH_VARARGS, "Run one kernel, copying if given a target."},
     {"kernels", py_kernels, METH_NOARGS, "The kernels that this CPU runs, the one in use first."},
     {NULL, NULL, 0, NULL},
