@@ -185,3 +185,11 @@ async def test_everything_on_ipv6(rig):
     status, body = await rig.ask()
     assert (status, json.loads(body)["choices"][0]["text"]) == (200, "hi")
     assert rig.url.startswith("http://[::1]:") and rig.prefill.tickets
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_a_body_as_windows_tools_save_it_is_read_as_an_engine_would(rig, encoding):
+    await rig.start()
+    async with rig.http.post(COMPLETIONS, data='{"prompt": "é"}\r\n'.encode(encoding)) as response:
+        assert response.status == 200
+    assert rig.decode.bodies[0]["prompt"] == "é"

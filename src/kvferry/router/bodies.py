@@ -4,6 +4,7 @@ Only the top level is parsed. Values stay raw bytes, so fields that we do not kn
 sent, and a long prompt is never turned into Python objects.
 """
 
+import json
 from dataclasses import dataclass
 from typing import Self
 
@@ -99,8 +100,9 @@ class Body:
 
 def _parse(data: bytes) -> _Fields:
     try:
-        # Through str, because msgspec does not check the encoding of what it leaves raw.
-        return _decode_fields(str(data, "utf-8"))
+        # Through str, because msgspec does not check the encoding of what it leaves raw. An engine
+        # also takes a byte-order mark or UTF-16, which Windows tools write.
+        return _decode_fields(str(data, json.detect_encoding(data)))
     except msgspec.ValidationError:
         message = "The request body must be a JSON object."
     except RecursionError:
