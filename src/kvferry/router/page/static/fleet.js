@@ -1,0 +1,75 @@
+// One answer of /status, on the page.
+
+import { drawChart } from "./chart.js";
+import { byId, fillRows, setBar, setTone, write } from "./dom.js";
+import { ROLES, showEngines } from "./engines.js";
+import { count, duration, measure, percent } from "./format.js";
+import { History } from "./history.js";
+
+const PHASES = ["prefill", "handoff", "decode"];
+const HARMLESS_OUTCOMES = new Map([["ok", "good"], ["unneeded", ""]]);
+
+const history = new History();
+
+export function showFleet(status) {
+  history.add(status);
+  showTotals(status);
+  showTimes(status.first_token_ms);
+  showEngines(status.engines);
+  showOutcomes(status.pulls);
+  showFaults(status.faults);
+}
+
+/** What an operator must know first, as `[text, tone]`. The text is empty when all is well. */
+export function diagnose({ state, engines }) {
+  const ready = engines.filter((engine) => engine.state === "ready");
+  const lacking = ROLES.find((role) => !ready.some((engine) => engine.role === role));
+  if (state === "draining") return ["The router is draining, and takes no new requests.", "warn"];
+  if (!engines.length) return ["The router has no engines, so it cannot serve requests.", "bad"];
+  if (state === "starting") return ["The engines are starting.", "warn"];
+  if (!ready.length) return ["No engine is ready, so requests fail.", "bad"];
+  if (lacking) return [`No ${lacking} engine is ready, so there are no handoffs.`, "warn"];
+  return ["", ""];
+}
+
+function showTotals(status) {
+  const inState = (state) => status.engines.filter((engine) => engine.state === state).length;
+  const ready = `${inState("ready")} of ${status.engines.length}`;
+  write(byId("ready"), ready, inState("down") ? "bad" : "");
+  for (const name of ["in_flight", "requests", "handoffs"]) write(byId(name), count(status[name]));
+  write(byId("retries"), count(status.retries), status.retries ? "warn" : "");
+  write(byId("errors"), count(status.errors), status.errors ? "bad" : "");
+}
+
+function showTimes(firstTokenMs) {
+  const known = PHASES.map((phase) => firstTokenMs[phase]).filter((ms) => ms != null);
+  write(byId("first-token"), measure(known.length ? known.reduce((a, b) => a + b) : null, "ms"));
+  for (const phase of PHASES) write(byId(`${phase}-ms`), measure(firstTokenMs[phase], "ms"));
+  drawChart(byId("first-token-chart"), history.samples, PHASES);
+  write(byId("rate"), measure(history.samples.at(-1).rate, "/s"));
+  drawChart(byId("rate-chart"), history.samples, ["rate"]);
+}
+
+function showOutcomes(pulls) {
+  const outcomes = Object.entries(pulls).filter(([, number]) => number > 0);
+  outcomes.sort((a, b) => b[1] - a[1]);
+  const total = outcomes.reduce((sum, [, number]) => sum + number, 0);
+  byId("no-outcomes").hidden = outcomes.length > 0;
+  fillRows(byId("outcomes"), "outcome-row", outcomes, (find, [name, number]) => {
+    const tone = HARMLESS_OUTCOMES.get(name) ?? "bad";
+    write(find(".name"), name, tone);
+    setTone(find(".bar"), tone);
+    setBar(find(".bar"), number / total);
+    write(find(".count"), count(number));
+    write(find(".share"), percent(number / total));
+  });
+}
+
+function showFaults(faults) {
+  byId("no-faults").hidden = faults.length > 0;
+  fillRows(byId("faults"), "fault-row", faults, (find, fault) => {
+    write(find(".age"), `${duration(fault.age_s)} ago`);
+    write(find(".url"), fault.engine ?? "router");
+    write(find(".text"), fault.text);
+  });
+}

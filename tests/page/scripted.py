@@ -1,0 +1,66 @@
+"""The real page beside a /status that says whatever a test wants."""
+
+import time
+
+from aiohttp import web
+
+from kvferry.router import listen, local_url, page
+
+
+def engine(role, number=0, **fields):
+    return {
+        "url": f"http://{role}-{number}.test:8100",
+        "role": role,
+        "state": "ready",
+        "models": ["tiny"],
+        "outstanding": 2,
+        "requests": 41,
+        "failures": 0,
+        "held_blocks": 7,
+        "cache_usage": 0.12,
+    } | fields
+
+
+class ScriptedRouter:
+    """It serves under a prefix, as behind a proxy, so an absolute URL in the page would fail."""
+
+    def __init__(self):
+        self.key = None
+        self.instead = None  # A handler that answers /status in our place.
+        self.status = {
+            "state": "serving",
+            "in_flight": 3,
+            "requests": 41,
+            "handoffs": 39,
+            "retries": 0,
+            "errors": 0,
+            "engines": [engine("prefill"), engine("decode", held_blocks=None, cache_usage=None)],
+            "first_token_ms": {"prefill": 60.1, "handoff": 4.2, "decode": 30.5},
+            "pulls": {"ok": 38, "checksum": 1, "unneeded": 2},
+            "faults": [{"age_s": 3.2, "engine": None, "text": "it closed the connection"}],
+        }
+        self._port = 0
+
+    async def start(self):
+        routes = web.Application()
+        routes.add_routes([*page.routes(), web.get("/status", self._status)])
+        app = web.Application()
+        app.add_subapp("/fleet", routes)
+        listener = listen("127.0.0.1", self._port)
+        self._port = listener.getsockname()[1]
+        self.url = f"{local_url(listener)}/fleet/"
+        self._started_s = time.monotonic()
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.SockSite(self._runner, listener).start()
+
+    async def stop(self):
+        if self._runner.sites:
+            await self._runner.cleanup()
+
+    async def _status(self, request):
+        if self.instead:
+            return await self.instead(request)
+        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+            return web.json_response({}, status=401)
+        return web.json_response({"uptime_s": time.monotonic() - self._started_s} | self.status)
