@@ -123,6 +123,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.report() if self._worker else None
 
     def shutdown(self) -> None:
+        if self.role == KVConnectorRole.SCHEDULER:
+            self._scheduler.close()
         worker, self._worker = self._worker, None
         if worker is not None:
             worker.close()

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from vllm.utils.network_utils import get_ip
+
+from kvferry.engines.vllm.discovery import start_heartbeats
 from kvferry.engines.vllm.exports import Exports
 from kvferry.engines.vllm.imports import Imports
 from kvferry.engines.vllm.metadata import Orders, Reports
@@ -17,6 +20,11 @@ class SchedulerSide:
         self.coordinator = self._shared.coordinator
         self.exports = Exports(self._shared)
         self.imports = Imports(self._shared)
+        self._pulse = start_heartbeats(config, settings, self._shared.secret, get_ip)
+
+    def close(self) -> None:
+        if self._pulse is not None:
+            self._pulse.stop()
 
     @property
     def needs_steps(self) -> bool:

@@ -1,6 +1,6 @@
 """The connector's `kv_connector_extra_config`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -19,6 +19,12 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pull_timeout_s: float = arguments.PULL_TIMEOUT_S
     weights_id: Text | None = None
     force_device_path: bool = False  # stage a CPU cache as if it were a GPU's, for tests
+    # For heartbeats; `discovery` checks them.
+    proxy_ip: str | list[str] | None = None
+    proxy_port: int | str | list[int | str] | None = None
+    http_ip: Text | None = None
+    http_port: int | str | None = None
+    role: Literal["prefill", "decode"] | None = None
 
 
 def read_settings(extra: dict[str, Any]) -> Settings:
