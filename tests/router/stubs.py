@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 import aiohttp
 from aiohttp import web
 
-from kvferry.router import Engine, Pool, Router, listen, local_url, serving
+from kvferry.router import Engine, Pool, Router, Settings, listen, local_url, serving
 from kvferry.router.health import Probing
 
 COMPLETIONS = "/v1/completions"
@@ -17,7 +17,7 @@ DONE = b"data: [DONE]\n\n"
 ROLE = b'data: {"choices":[{"delta":{"role":"assistant","content":""},"finish_reason":null}]}\n\n'
 TOKEN = b'data: {"choices":[{"delta":{"content":"hi"},"finish_reason":null}]}\n\n'
 ABORT = b'data: {"choices":[{"delta":{"content":""},"finish_reason":"abort"}]}\n\n'
-QUICK_PROBES = Probing(ready_interval_s=0.02, down_interval_s=0.02)
+QUICK_PROBES = Probing(ready_interval_s=0.02, down_interval_s=0.02, reading_interval_s=0.02)
 
 
 async def until(condition, timeout_s=20):
@@ -65,6 +65,8 @@ class Stub:
     def __init__(self, host):
         self.script = deque()
         self.health = answer(200, {})
+        self.models = ["stub"]
+        self.metrics = ""
         self.raw_bodies = []
         self.headers = []
         self.tickets = []
@@ -80,8 +82,9 @@ class Stub:
     async def start(self):
         app = web.Application(client_max_size=1 << 30)
         app.router.add_get("/health", self._probe)
-        app.router.add_get("/v1/models", answer(200, {"data": [{"id": "stub"}]}))
-        app.router.add_post("/{path:.*}", self._generate)
+        app.router.add_get("/v1/models", self._list_models)
+        app.router.add_get("/metrics", self._show_metrics)
+        app.router.add_route("*", "/{path:.*}", self._generate)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
         await web.SockSite(self._runner, self._listener, backlog=1024).start()
@@ -96,6 +99,12 @@ class Stub:
 
     async def _probe(self, request):
         return await self.health(request)
+
+    async def _list_models(self, _):
+        return web.json_response({"data": [{"id": model} for model in self.models]})
+
+    async def _show_metrics(self, _):
+        return web.Response(text=self.metrics)
 
     async def _generate(self, request):
         self.raw_bodies.append(await request.read())
@@ -118,7 +127,9 @@ class Stub:
 
 
 class Rig(AsyncExitStack):
-    async def start(self, prefill=1, decode=1, host="127.0.0.1", grace_s=0, **options):
+    async def start(
+        self, prefill=1, decode=1, host="127.0.0.1", grace_s=0, probing=None, **settings
+    ):
         self.prefills = [await self._stub(host) for _ in range(prefill)]
         self.decodes = [await self._stub(host) for _ in range(decode)]
         self.prefill, self.decode = self.prefills[0], self.decodes[0]
@@ -127,7 +138,9 @@ class Rig(AsyncExitStack):
             + [Engine(stub.url, "decode") for stub in self.decodes]
         )
         self.cancelled = []
-        self.router = Router(self.pool, self.cancelled.append, **options)
+        self.router = Router(
+            self.pool, self.cancelled.append, Settings(**settings), probing=probing
+        )
         listener = self.listener = self.enter_context(listen(host, 0))
         self.url = local_url(listener)
         self.server = await self.enter_async_context(AsyncExitStack())

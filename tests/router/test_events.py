@@ -3,6 +3,7 @@ import json
 import pytest
 
 from kvferry.router import events
+from kvferry.router.dialects import Chat
 from kvferry.router.errors import LegFailed
 from tests.router.stubs import DONE, ROLE, TOKEN
 
@@ -38,10 +39,10 @@ def test_an_endless_event_is_a_failure():
     ],
 )
 def test_openings(data, opening):
-    assert events.judge_opening(data) == opening
+    assert Chat().judge_opening(data) == opening
 
 
 def test_a_models_text_is_never_taken_for_a_fault():
     text = 'data: {"error": 1, "finish_reason":"abort"}'
     event = b"data: " + json.dumps({"choices": [{"text": text}]}).encode() + b"\n\n"
-    assert not events.is_aborted(event) and not events.has_error(event)
+    assert not Chat().is_aborted(event) and not Chat().has_error(event)

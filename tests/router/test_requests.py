@@ -141,13 +141,15 @@ async def test_status_models_and_health(rig):
     await rig.start()
     await rig.ask()
     load = {"state": "ready", "outstanding": 0, "requests": 1, "failures": 0}
+    load |= {"models": ["stub"], "held_blocks": None, "cache_usage": None}
     engines = [
         {"url": rig.prefill.url, "role": "prefill"} | load,
         {"url": rig.decode.url, "role": "decode"} | load,
     ]
     totals = {"requests": 1, "handoffs": 1, "retries": 0, "errors": 0}
-    assert await rig.get("/status") == (200, {"engines": engines} | totals)
-    assert await rig.get("/v1/models") == (200, {"data": [{"id": "stub"}]})
+    code, status = await rig.get("/status")
+    assert code == 200 and status["engines"] == engines and totals.items() <= status.items()
+    assert await rig.get("/v1/models") == (200, {"data": [{"id": "stub"}], "object": "list"})
     assert await rig.get("/health") == (200, {"status": "ok"})
 
 

@@ -11,18 +11,13 @@ import typer
 
 from kvferry import launch
 from kvferry.cli.argv import repeat_list_flags, split_engine_flags
-from kvferry.cli.router import run_router
+from kvferry.cli.control import drain, role
+from kvferry.cli.options import HOST, PORT, ROUTER_URL, ApiKey, Host, Port, RouterUrl
+from kvferry.cli.router import router
 from kvferry.cli.status import show_status
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
-from kvferry.router import Engine, Pool, Role
 from kvferry.transport import TRANSPORT_CHOICES
-
-_HOST = "127.0.0.1"
-_PORT = 8000
-
-Host = Annotated[str, typer.Option(help="The address that the router listens on.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="The router's port; 0 picks a free one.")]
 
 app = typer.Typer(
     help="Disaggregated LLM serving: prefill and decode on separate vLLM engines.",
@@ -66,8 +61,8 @@ def up(
     ] = launch.DEFAULT_MODEL,
     prefill: Annotated[int, typer.Option(min=1, help="How many prefill engines.")] = 1,
     decode: Annotated[int, typer.Option(min=1, help="How many decode engines.")] = 1,
-    host: Host = _HOST,
-    port: Port = _PORT,
+    host: Host = HOST,
+    port: Port = PORT,
     transport: Annotated[
         str, typer.Option(metavar="|".join(TRANSPORT_CHOICES), help="How the cache moves.")
     ] = "auto",
@@ -95,32 +90,12 @@ def up(
     raise typer.Exit(launch.up(options, Display(sys.stdout)))
 
 
-@app.command()
-def router(
-    prefill: Annotated[list[str], typer.Option(metavar="URL...", help="The prefill engines.")],
-    decode: Annotated[list[str], typer.Option(metavar="URL...", help="The decode engines.")],
-    host: Host = _HOST,
-    port: Port = _PORT,
-) -> None:
-    """Serve the OpenAI API in front of running engines.
-
-    Give it the engines' KVFERRY_SECRET, so that it can free the blocks of abandoned requests.
-    """
-    pool = Pool([*_engines(prefill, "prefill"), *_engines(decode, "decode")])
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    run_router(pool, host, port)
+app.command()(router)
+app.command()(drain)
+app.command()(role)
 
 
 @app.command()
-def status(
-    url: Annotated[str, typer.Option(help="The router.")] = f"http://{_HOST}:{_PORT}",
-) -> None:
+def status(url: RouterUrl = ROUTER_URL, api_key: ApiKey = None) -> None:
     """Show a router's engines and their load."""
-    show_status(url)
-
-
-def _engines(urls: Sequence[str], role: Role) -> list[Engine]:
-    try:
-        return [Engine(url, role) for url in urls]
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=f"--{role}") from None
+    show_status(url, api_key)

@@ -4,25 +4,112 @@ import asyncio
 import logging
 import signal
 import socket
+import ssl
+from pathlib import Path
+from typing import Annotated
 
+import typer
 import uvloop
 
-from kvferry.router import Pool, Router, listen, local_url, on_stop_signals, serving
+from kvferry.cli.options import HOST, PORT, ApiKey, Host, Port
+from kvferry.errors import ConfigError
+from kvferry.router import Engine, Pool, Role, Router, Settings, discovery, server
+from kvferry.router.choice import POLICIES
+from kvferry.router.fleet import Source
+from kvferry.router.sight import log_requests_to
 from kvferry.transfer import Canceller
+from kvferry.transfer.secret import load_secret
 
 logger = logging.getLogger(__name__)
 
+_DEFAULTS = Settings()
 
-def run_router(pool: Pool, host: str, port: int) -> None:
-    with listen(host, port) as listener, Canceller() as canceller:
-        uvloop.run(_serve(Router(pool, canceller.cancel), listener))
+Urls = Annotated[
+    list[str] | None,
+    typer.Option(metavar="URL...", help="Engines, or dns+http://NAME:PORT for all of a name's."),
+]
+Discovery = Annotated[
+    str | None, typer.Option("--discovery", metavar="HOST:PORT", help="Listen for heartbeats.")
+]
+Unsigned = Annotated[
+    bool, typer.Option("--allow-unsigned-heartbeats", help="Let anyone who can connect join.")
+]
+Policy = Annotated[str, typer.Option(metavar="|".join(POLICIES), help="How engines are chosen.")]
+MinTokens = Annotated[int, typer.Option(min=0, help="Shorter prompts go straight to decode.")]
+EngineKey = Annotated[
+    str | None, typer.Option(envvar="KVFERRY_ENGINE_KEY", help="The engines' own --api-key.")
+]
+Certificate = Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM chain.")]
+CertificateKey = Annotated[Path | None, typer.Option(help="Its key, if in a file of its own.")]
+BodyLimit = Annotated[int, typer.Option(min=1, help="Larger bodies get 413.")]
+FlightLimit = Annotated[int, typer.Option(min=1, help="More requests at once get 503.")]
+Grace = Annotated[float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")]
 
 
-async def _serve(router: Router, listener: socket.socket) -> None:
-    stop = asyncio.Event()
-    on_stop_signals(stop.set)
-    async with serving(router, listener):
-        logger.info("serving at %s/v1", local_url(listener))
+def router(
+    prefill: Urls = None,
+    decode: Urls = None,
+    heartbeats: Discovery = None,
+    unsigned: Unsigned = False,
+    host: Host = HOST,
+    port: Port = PORT,
+    policy: Policy = _DEFAULTS.policy,
+    min_handoff_tokens: MinTokens = _DEFAULTS.min_handoff_tokens,
+    api_key: ApiKey = None,
+    engine_key: EngineKey = None,
+    tls_cert: Certificate = None,
+    tls_key: CertificateKey = None,
+    max_body_bytes: BodyLimit = _DEFAULTS.max_body_bytes,
+    max_in_flight: FlightLimit = _DEFAULTS.max_in_flight,
+    drain_timeout: Grace = server.STOP_GRACE_S,
+) -> None:
+    """Serve the OpenAI and Anthropic APIs in front of running engines.
+
+    Give it the engines' KVFERRY_SECRET, so that it can free the blocks of abandoned requests.
+    """
+    if not (heartbeats or (prefill and decode)):
+        raise typer.BadParameter("give --prefill and --decode, or --discovery")
+    if tls_key and not tls_cert:
+        raise typer.BadParameter("it needs --tls-cert", param_hint="--tls-key")
+    limits = min_handoff_tokens, max_body_bytes, max_in_flight
+    settings = Settings(policy, *limits, api_key, engine_key, load_secret().key)
+    tls = server.load_tls(tls_cert, tls_key) if tls_cert else None
+    pool, sources = _engines({"prefill": prefill or [], "decode": decode or []})
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log_requests_to(logging.StreamHandler())
+    with server.listen(host, port) as listener, Canceller() as canceller:
+        if heartbeats:
+            sources.append(discovery.Heartbeats(*_address(heartbeats), allow_unsigned=unsigned))
+        front = Router(pool, canceller.cancel, settings, sources=sources)
+        uvloop.run(_serve(front, listener, drain_timeout, tls))
+
+
+def _engines(urls: dict[Role, list[str]]) -> tuple[Pool, list[Source]]:
+    engines: list[Engine] = []
+    sources: list[Source] = []
+    for role, listed in urls.items():
+        try:
+            sources += [discovery.Dns(url, role) for url in listed if url.startswith("dns+")]
+            engines += [Engine(url, role) for url in listed if not url.startswith("dns+")]
+        except ValueError as error:
+            raise typer.BadParameter(str(error), param_hint=f"--{role}") from None
+    return Pool(engines), sources
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ConfigError(f"--discovery must be HOST:PORT, not {text!r}")
+    return host.strip("[]"), int(port)
+
+
+async def _serve(
+    front: Router, listener: socket.socket, grace_s: float, tls: ssl.SSLContext | None
+) -> None:
+    stop, url = asyncio.Event(), server.local_url(listener)
+    server.on_stop_signals(stop.set)
+    async with server.serving(front, listener, grace_s, tls):
+        logger.info("serving at %s/v1", url.replace("http", "https", 1) if tls else url)
         await stop.wait()
         logger.info("stopping once requests in flight end; Ctrl-C again stops at once")
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,6 +1,7 @@
 """`kvferry up`: a router in this process, and engines below it."""
 
 import asyncio
+import logging
 import os
 import secrets
 import socket
@@ -9,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 import uvloop
@@ -20,12 +22,14 @@ from kvferry.launch.flags import EngineFlags
 from kvferry.launch.machine import inspect_machine
 from kvferry.launch.plan import SHUTDOWN_TIMEOUT_S, Options, plan_engines
 from kvferry.launch.supervisor import EngineFailed, Supervisor
-from kvferry.router import Pool, Router, listen, local_url, on_stop_signals, serving
+from kvferry.router import Pool, Router, Settings, listen, local_url, on_stop_signals, serving
+from kvferry.router.sight import log_requests_to
 from kvferry.transfer import Canceller
 from kvferry.transfer.secret import VARIABLE as SECRET_VARIABLE
 
 _PROGRESS_S = 0.25
 _EXIT_MARGIN_S = 15
+_REQUEST_LOG_BYTES = 64 << 20
 
 
 def up(options: Options, display: Display) -> int:
@@ -42,13 +46,20 @@ def up(options: Options, display: Display) -> int:
         log_dir = _make_log_dir(options.log_dir)
         canceller = stack.enter_context(Canceller(secret))
         members = [stack.enter_context(closing(Supervisor(p, log_dir, display))) for p in plans]
-        router = Router(Pool(member.engine for member in members), canceller.cancel)
+        settings = Settings(secret=os.fsencode(secret))
+        router = Router(Pool(member.engine for member in members), canceller.cancel, settings)
+        log_requests_to(stack.enter_context(closing(_request_log(log_dir))))
         hardware = f"GPU {','.join(machine.gpus)}" if machine.gpus else "the CPU"
         display.say(
             f"Starting {options.prefill} prefill and {options.decode} decode engines "
             f"for {options.model} on {hardware}.\nLogs: {log_dir}"
         )
         return uvloop.run(_Run(options, members, router, listener, display).main())
+
+
+def _request_log(log_dir: Path) -> logging.Handler:
+    path = log_dir / "requests.log"
+    return RotatingFileHandler(path, maxBytes=_REQUEST_LOG_BYTES, backupCount=1, delay=True)
 
 
 def _make_log_dir(chosen: Path | None) -> Path:
@@ -110,7 +121,9 @@ class _Run:
             decode_urls = [e.url for e in self._router.pool.engines if e.role == "decode"]
             api_key = self._flags.value("--api-key") or os.environ.get("VLLM_API_KEY")
             await run_demo(url, decode_urls, api_key, self._display)
-        self._display.say(f"Serving at {url}/v1. Press Ctrl-C to stop.")
+        self._display.say(
+            f"Serving at {url}/v1, with a status page at {url}/. Press Ctrl-C to stop."
+        )
 
     async def _show_progress(self, members: Sequence[Supervisor]) -> None:
         began_s = time.monotonic()

@@ -1,17 +1,29 @@
-"""The OpenAI-compatible front of a fleet. It imports neither torch nor an engine.
+"""The front of a fleet, which looks like one engine. It imports neither torch nor an engine.
 
-app        the routes
+app        the web application; `routes` lists what reaches an engine, and `guards` who may
 dispatch   one request's attempts: which engines, in which order, and when to give up
-bodies     what each leg is sent
+dialects   how the generation APIs differ; `bodies` and `events` build on it
 legs       HTTP to the engines
-events     server-sent events
-pool       the engines and their load
-health     probes that keep the pool's states true
+pool       the engines and their load; `choice` picks among them, and `control` takes orders
+fleet      what requests share, and the tasks of `health` and `discovery`
+sight      metrics, the request log and /status; `page` shows it
 server     the socket and the process's life
 """
 
 from kvferry.router.app import Router
 from kvferry.router.pool import Engine, Pool, Role
-from kvferry.router.server import listen, local_url, on_stop_signals, serving
+from kvferry.router.server import listen, load_tls, local_url, on_stop_signals, serving
+from kvferry.router.settings import Settings
 
-__all__ = ["Engine", "Pool", "Role", "Router", "listen", "local_url", "on_stop_signals", "serving"]
+__all__ = [
+    "Engine",
+    "Pool",
+    "Role",
+    "Router",
+    "Settings",
+    "listen",
+    "load_tls",
+    "local_url",
+    "on_stop_signals",
+    "serving",
+]

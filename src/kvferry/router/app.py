@@ -1,25 +1,32 @@
-"""The routes. Nothing that is not listed here reaches an engine."""
+"""The router's web application."""
 
 import asyncio
-import dataclasses
 import logging
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 
+import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from kvferry.router import control, guards, page, routes
 from kvferry.router.bodies import Body
-from kvferry.router.dispatch import Dispatch, Fleet, no_engine
+from kvferry.router.dialects import Dialect
+from kvferry.router.dispatch import Dispatch, no_engine
 from kvferry.router.errors import ApiError
-from kvferry.router.health import Probing, watch
-from kvferry.router.legs import open_session
+from kvferry.router.fleet import Fleet, Source
+from kvferry.router.health import Probing
+from kvferry.router.models import list_models
 from kvferry.router.pool import Pool
+from kvferry.router.settings import Settings
+from kvferry.router.sight import Record
 
-MAX_BODY_BYTES = 64 << 20
-_BODY_TIMEOUT_S = 120.0
-_CHAT_PATH = "/v1/chat/completions"
+_JSON = "application/json"
 
 logger = logging.getLogger(__name__)
+
+_Work = Callable[[web.Request, Record], Awaitable[web.StreamResponse]]
 
 
 class Router:
@@ -29,46 +36,103 @@ class Router:
         self,
         pool: Pool,
         cancel: Callable[[str], None],
+        settings: Settings | None = None,
         *,
-        max_body_bytes: int = MAX_BODY_BYTES,
+        sources: Sequence[Source] = (),
         probing: Probing | None = None,
     ) -> None:
         self.pool = pool
-        self.accepting = True  # While false, all routes but /status answer 503.
-        self._cancel = cancel
-        self._probing = probing or Probing()
-        self.app = web.Application(client_max_size=max_body_bytes, middlewares=[_shape_errors])
-        self.app.cleanup_ctx.append(self._connect)
-        self.app.add_routes(
-            [
-                web.post("/v1/completions", self._generate),
-                web.post(_CHAT_PATH, self._generate),
-                web.get("/v1/models", self._models, allow_head=False),
-                web.get("/health", self._health),
-                web.get("/status", self._status),
-            ]
-        )
+        self.accepting = True  # While false, requests get 503.
+        self._settings = settings or Settings()
+        self._fleet = Fleet(pool, cancel, self._settings)
+        self._sight = self._fleet.sight
+        self._sources, self._probing = sources, probing or Probing()
+        self._draining = False
+        self._drained = asyncio.Event()
+        limit_bytes = self._settings.max_body_bytes
+        self.app = web.Application(client_max_size=limit_bytes, middlewares=[_shape_errors])
+        self.app.cleanup_ctx.append(self._run_fleet)
+        self.app.add_routes([*self._client_routes(), *self._own_routes(), *page.routes()])
 
-    async def _connect(self, _: web.Application) -> AsyncIterator[None]:
-        async with open_session() as session:
-            self._fleet = Fleet(self.pool, session, self._cancel)
-            probes = [
-                asyncio.create_task(watch(engine, session, self._probing))
-                for engine in self.pool.engines
-            ]
+    async def drain(self) -> None:
+        """Refuse new requests, fail /health, and return when the last request has ended."""
+        self._draining = True
+        if self._sight.in_flight:
+            await self._drained.wait()
+
+    def _client_routes(self) -> list[web.RouteDef]:
+        dialects = routes.GENERATING | dict.fromkeys(routes.WITH_JSON, routes.PLAIN)
+        work: dict[tuple[str, str], _Work] = {
+            ("GET", "/v1/models"): self._models,
+            **{("POST", path): partial(self._json, one) for path, one in dialects.items()},
+            **dict.fromkeys(routes.OPAQUE, self._opaque),
+        }
+        return [web.route(*route, partial(self._serve, one)) for route, one in work.items()]
+
+    def _own_routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", self._health),
+            web.get("/status", self._status),
+            web.get("/metrics", self._metrics),
+            web.post(control.PATH, self._control),
+        ]
+
+    async def _run_fleet(self, _: web.Application) -> AsyncIterator[None]:
+        async with self._fleet.running(self._probing, self._sources):
             yield
-            for probe in probes:
-                probe.cancel()
-            await asyncio.gather(*probes, return_exceptions=True)
 
-    async def _generate(self, request: web.Request) -> web.StreamResponse:
-        body = Body(await _read_body(request), chat=request.path == _CHAT_PATH)
-        self._check_accepting()
-        return await Dispatch(self._fleet, request, body).run()
+    async def _serve(self, work: _Work, request: web.Request) -> web.StreamResponse:
+        """What every client's request passes: the guards, the count and the log."""
+        sight, header, resource = (
+            self._sight,
+            request.headers.get,
+            request.match_info.route.resource,
+        )
+        route = resource.canonical if resource else ""
+        record = Record(route, time.monotonic(), header("X-Request-Id"), header("traceparent"))
+        sight.totals["requests"] += 1
+        sight.in_flight += 1
+        try:
+            self._admit(request)
+            response = await work(request, record)
+            record.status = response.status
+            return response
+        except Exception as error:
+            known = error if isinstance(error, ApiError) else _internal_error()
+            record.status, record.error = known.status, known.code
+            raise
+        finally:
+            sight.in_flight -= 1
+            sight.on_request(record)
+            if self._draining and not sight.in_flight:
+                self._drained.set()
 
-    async def _models(self, request: web.Request) -> web.StreamResponse:
+    def _admit(self, request: web.Request) -> None:
+        guards.check_key(request, self._settings.api_key)
         self._check_accepting()
-        return await Dispatch(self._fleet, request, None).run()
+        if self._sight.in_flight > (limit := self._settings.max_in_flight):
+            raise ApiError(503, "overloaded", f"{limit} requests are in flight. Try again shortly.")
+
+    def _check_accepting(self) -> None:
+        if self._draining:
+            raise ApiError(503, "draining", "This router is stopping. Try again shortly.")
+        if not self.accepting:
+            raise ApiError(503, "starting", "The engines are starting. Try again shortly.")
+
+    async def _json(
+        self, dialect: Dialect, request: web.Request, record: Record
+    ) -> web.StreamResponse:
+        body = Body(await guards.read_body(request), dialect)
+        call = self._fleet.call(request, dialect, _JSON)
+        return await Dispatch(self._fleet, request, call, body, record).run()
+
+    async def _opaque(self, request: web.Request, record: Record) -> web.StreamResponse:
+        body = await guards.read_body(request)
+        call = self._fleet.call(request, routes.PLAIN, request.headers.get("Content-Type", _JSON))
+        return await Dispatch(self._fleet, request, call, body, record).run()
+
+    async def _models(self, request: web.Request, _: Record) -> web.StreamResponse:
+        return await list_models(self._fleet, self._fleet.call(request, routes.PLAIN, _JSON))
 
     async def _health(self, _: web.Request) -> web.Response:
         self._check_accepting()
@@ -76,28 +140,24 @@ class Router:
             raise no_engine()
         return web.json_response({"status": "ok"})
 
-    async def _status(self, _: web.Request) -> web.Response:
-        engines = [engine.status() for engine in self.pool.engines]
-        return web.json_response({"engines": engines} | dataclasses.asdict(self._fleet.totals))
+    async def _status(self, request: web.Request) -> web.Response:
+        guards.check_key(request, self._settings.api_key)
+        state = "draining" if self._draining else "serving" if self.accepting else "starting"
+        return web.json_response({"state": state} | self._sight.status())
 
-    def _check_accepting(self) -> None:
-        if not self.accepting:
-            raise ApiError(503, "starting", "The engines are starting. Try again shortly.")
+    async def _metrics(self, request: web.Request) -> web.Response:
+        guards.check_key(request, self._settings.api_key)
+        headers = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
+        return web.Response(body=self._sight.metrics(), headers=headers)
+
+    async def _control(self, request: web.Request) -> web.Response:
+        guards.check_control(request, self._settings.secret)
+        engines = control.obey(self.pool, await guards.read_body(request))
+        return web.json_response({"engines": [engine.status() for engine in engines]})
 
 
-async def _read_body(request: web.Request) -> bytes:
-    limit_bytes = request.client_max_size
-    try:
-        if (request.content_length or 0) <= limit_bytes:
-            async with asyncio.timeout(_BODY_TIMEOUT_S):
-                return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        pass
-    except TimeoutError:
-        raise ApiError(408, "body_timeout", "The request body did not arrive in time.") from None
-    except (web.RequestPayloadError, ConnectionError):
-        raise ApiError(400, "invalid_body", "The request body could not be read.") from None
-    raise ApiError(413, "body_too_large", f"The request body is over {limit_bytes} bytes.")
+def _internal_error() -> ApiError:
+    return ApiError(500, "internal_error", "The router failed on this request.")
 
 
 @web.middleware
@@ -116,5 +176,5 @@ async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamRes
     except Exception:
         if request.writer.output_size:
             raise  # Too late for a status: aiohttp logs it and breaks the connection.
-        logger.exception("the router failed on %s", request.path)
-        return ApiError(500, "internal_error", "The router failed on this request.").response()
+        logger.exception("the router failed on %r", request.path)
+        return _internal_error().response()

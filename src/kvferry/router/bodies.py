@@ -5,15 +5,21 @@ sent, and a long prompt is never turned into Python objects.
 """
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Self
 
 import msgspec
 from msgspec import Raw
 
+from kvferry.router.dialects import Dialect, is_set
 from kvferry.router.errors import ApiError, LegFailed
+from kvferry.router.guards import MAX_DEPTH, is_too_deep
 
 _PARAMS = "kv_transfer_params"
+_BYTES_PER_TOKEN = 4
+_TOKEN_IDS = re.compile(rb"\[[\s\[]*\d")
+_TOO_DEEP = f"The request body is nested too deeply: the limit is {MAX_DEPTH} levels."
 _Fields = dict[str, Raw]
 _decode_fields = msgspec.json.Decoder(_Fields).decode
 
@@ -54,8 +60,8 @@ class Offered:
 
 
 class Body:
-    def __init__(self, data: bytes, *, chat: bool) -> None:
-        self._chat = chat
+    def __init__(self, data: bytes, dialect: Dialect) -> None:
+        self._dialect = dialect
         self._fields = _parse(data)
         self._fields.pop(_PARAMS, None)
         # vLLM merges `vllm_xargs` into the dictionary from which a connector reads its params.
@@ -64,26 +70,31 @@ class Body:
             kept = {name: value for name, value in _parse(extras).items() if name != _PARAMS}
             self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
 
+        model = self._raw("model")
+        self.model: str | None = json.loads(model) if model.startswith(b'"') else None
+        self.prompt = b"".join(self._fields.get(name, b"") for name in dialect.prompt_fields)
+        self.cache_scope = model + self._raw("cache_salt")
+
     @property
     def needs_one_engine(self) -> bool:
-        """Whether the answer needs more of the prompt's forward pass than its cache."""
-        # In chat, `echo` alone makes vLLM compute the prompt's logprobs.
-        echoes_logprobs = self._is_set("echo") and (self._chat or self._is_set("logprobs"))
-        return (
-            echoes_logprobs
-            or self._is_set("prompt_logprobs")
-            or self._is_set("use_beam_search")
-            # The cut then depends on `max_tokens`, so the legs would see different prompts.
-            or self._raw("truncate_prompt_tokens") == b"-1"
-        )
+        return self._dialect.needs_one_engine(self._raw)
+
+    @property
+    def follows_a_response(self) -> bool:
+        return is_set(self._raw("previous_response_id"))
+
+    @property
+    def tokens(self) -> int:
+        """Exact for token ids. For text it is a guess, since the router has no tokenizer."""
+        if _TOKEN_IDS.match(self.prompt):
+            return self.prompt.count(b",") + 1
+        return len(self.prompt) // _BYTES_PER_TOKEN
 
     def for_prefill(self, handoff: str) -> bytes:
         fields: dict[str, object] = {
             name: value for name, value in self._fields.items() if name not in _NOT_FOR_PREFILL
         }
-        fields["max_tokens"] = 1
-        if self._chat:
-            fields["max_completion_tokens"] = 1
+        fields.update(self._dialect.for_prefill)
         fields[_PARAMS] = {"do_remote_decode": True, "handoff": handoff}
         return msgspec.json.encode(fields)
 
@@ -94,19 +105,20 @@ class Body:
     def _raw(self, name: str) -> bytes:
         return bytes(self._fields.get(name, b"null"))
 
-    def _is_set(self, name: str) -> bool:
-        return self._raw(name) not in (b"null", b"false")
-
 
 def _parse(data: bytes) -> _Fields:
     try:
         # Through str, because msgspec does not check the encoding of what it leaves raw. An engine
         # also takes a byte-order mark or UTF-16, which Windows tools write.
-        return _decode_fields(str(data, json.detect_encoding(data)))
+        text = str(data, json.detect_encoding(data)).encode()
+        fields = _decode_fields(text)
+        if not is_too_deep(text):
+            return fields
+        message = _TOO_DEEP
     except msgspec.ValidationError:
         message = "The request body must be a JSON object."
     except RecursionError:
-        message = "The request body is nested too deeply."
+        message = _TOO_DEEP
     except ValueError as error:
         message = f"The request body is not valid JSON: {error}."
     raise ApiError(400, "invalid_json", message)

@@ -8,46 +8,25 @@ Only the client's own body can be refused. When an engine refuses one that we ch
 runs again without a handoff: the refusal then reads as one engine's would, and quotes no ticket.
 """
 
-import logging
-from collections.abc import Callable
+import time
 from contextlib import suppress
-from dataclasses import dataclass, field
 
-import aiohttp
 from aiohttp import web
 
 from kvferry.protocol.ids import new_id
-from kvferry.router import events
 from kvferry.router.bodies import Body, Offered
+from kvferry.router.choice import prefix_keys
 from kvferry.router.errors import ApiError, LegDropped, LegFailed
+from kvferry.router.fleet import Fleet
 from kvferry.router.legs import Call, Reply, open_leg
-from kvferry.router.pool import Engine, Pool
+from kvferry.router.pool import Engine, Role
+from kvferry.router.sight import Record
 
 MAX_ATTEMPTS = 4
 MAX_PREFILL_TRIES = 3
 
-_CLIENT_HEADERS = ("Authorization", "X-Request-Id", "traceparent", "tracestate")
+_TOKENS_PER_UNIT = 256  # A prefill of this many tokens counts as much work as one more request.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Totals:
-    requests: int = 0
-    handoffs: int = 0
-    retries: int = 0
-    errors: int = 0
-
-
-@dataclass(frozen=True)
-class Fleet:
-    """What all requests share."""
-
-    pool: Pool
-    session: aiohttp.ClientSession
-    cancel: Callable[[str], None]
-    totals: Totals = field(default_factory=Totals)
 
 
 def no_engine() -> ApiError:
@@ -55,121 +34,163 @@ def no_engine() -> ApiError:
 
 
 class Dispatch:
-    def __init__(self, fleet: Fleet, request: web.Request, body: Body | None) -> None:
-        self._fleet = fleet
-        self._request = request
-        self._body = body
-        headers = {key: request.headers[key] for key in _CLIENT_HEADERS if key in request.headers}
-        headers["Content-Type"] = "application/json"
-        self._call = Call(request.method, request.path, headers)
-        self._hand_off = body is not None and not body.needs_one_engine
+    """A body of plain bytes is passed on unread, to whichever engine does not answer 404."""
+
+    def __init__(
+        self, fleet: Fleet, request: web.Request, call: Call, body: Body | bytes, record: Record
+    ) -> None:
+        self._fleet, self._request, self._call = fleet, request, call
+        self._body, self._record = body, record
+        self._model: str | None = None
+        self._keys: list[int] = []
+        self._searches = not isinstance(body, Body) or body.follows_a_response
+        if isinstance(body, Body):
+            record.model = body.model
+            self._model = body.model or fleet.pool.default_model
+            self._keys = prefix_keys(body.prompt, body.cache_scope)
+        self._refused = False
         self._dropped: set[Engine] = set()
-        self._failed: set[Engine] = set()
+        self._avoided: set[Engine] = set()
         self._open_ticket: str | None = None
         self._stream: web.StreamResponse | None = None
 
     async def run(self) -> web.StreamResponse:
-        self._fleet.totals.requests += 1
         attempts = 0
-        while attempts < MAX_ATTEMPTS and self._fleet.pool.ready(avoid=self._failed):
+        while attempts < MAX_ATTEMPTS and self._candidates():
             try:
                 return await self._attempt()
-            except _Refused:
-                self._hand_off = False
+            except _AskAgain:
+                pass
             except LegFailed:
                 attempts += 1
             finally:
                 self._cancel_offer()
             if self._stream is not None:
                 return await self._end_with_error(self._stream)
-        self._fleet.totals.errors += 1
-        if not self._fleet.pool.ready():
+        if not self._fleet.pool.ready(self._model):
             raise no_engine()
         raise ApiError(502, "engine_failed", "Every engine that was tried failed on this request.")
 
+    def _candidates(self, role: Role | None = None) -> list[Engine]:
+        ready = self._fleet.pool.ready(self._model)
+        return [e for e in ready if role in (None, e.role) and e not in self._avoided]
+
+    def _pick(self, role: Role, cost: float = 1) -> Engine | None:
+        if not (engines := self._candidates(role)):
+            return None
+        trusted = [engine for engine in engines if not engine.shunned] or engines
+        return self._fleet.policies[role].choose(trusted, self._keys, cost)
+
     async def _attempt(self) -> web.StreamResponse:
-        pool = self._fleet.pool
-        offered = None
-        if self._body is not None and self._hand_off and pool.ready("decode", self._failed):
-            offered = await self._prefill(self._body)
+        body, record, offered = self._body, self._record, None
+        record.handoff = record.prefill = None
+        if isinstance(body, Body) and self._call.dialect.for_prefill:
+            record.skipped = self._reason_to_skip(body)
+            offered = None if record.skipped else await self._prefill(body)
         # Chosen only now, by the load as it is after the prefill.
-        engine = pool.pick("decode", self._failed)
-        if engine is None:
+        if (engine := self._pick("decode")) is None:
             self._cancel_offer()
-            offered = None
-            engine = pool.pick("prefill", self._failed)
+            engine, offered = self._pick("prefill"), None
         if engine is None:
             raise LegFailed("no engine is left")
+        if offered is None:
+            record.handoff = None
         try:
             return await self._answer(engine, offered)
         except LegFailed as failure:
             self._note(engine, failure)
             raise
 
+    def _reason_to_skip(self, body: Body) -> str | None:
+        if self._refused:
+            return "refused"
+        if body.needs_one_engine:
+            return "needs_one_engine"
+        if body.tokens < self._fleet.settings.min_handoff_tokens:
+            return "short_prompt"
+        return None if self._candidates("decode") else "no_decode"
+
     async def _prefill(self, body: Body) -> Offered | None:
         """Have the prompt's cache offered. With None, the answering engine computes it itself."""
+        record, cost = self._record, 1 + body.tokens / _TOKENS_PER_UNIT
         for _ in range(MAX_PREFILL_TRIES):
-            engine = self._fleet.pool.pick("prefill", self._failed)
-            if engine is None:
+            if (engine := self._pick("prefill", cost)) is None:
                 break
-            sent = body.for_prefill(new_id())
+            began_s, handoff = time.monotonic(), new_id()
+            sent = body.for_prefill(handoff)
             try:
-                async with open_leg(self._fleet.session, engine, self._call, sent) as reply:
-                    if reply.refused:
-                        raise _Refused
+                async with open_leg(self._fleet.session, engine, self._call, sent, cost) as reply:
+                    self._check_not_refused(reply)
                     offered = Offered.from_reply(reply.head)
-                    self._open_ticket = offered.ticket if offered else None
-                    return offered
             except LegFailed as failure:
                 self._note(engine, failure)
+                continue
+            record.prefill, record.prefill_s = engine.url, time.monotonic() - began_s
+            if offered is None:
+                record.skipped = "no_ticket"
+            else:
+                record.handoff, self._open_ticket = handoff, offered.ticket
+            return offered
+        record.skipped = "no_prefill"
         return None
 
     async def _answer(self, engine: Engine, offered: Offered | None) -> web.StreamResponse:
-        sent = None if self._body is None else self._body.for_decode(offered)
-        async with open_leg(self._fleet.session, engine, self._call, sent) as reply:
+        body, record, began_s = self._body, self._record, time.monotonic()
+        sent = body.for_decode(offered) if isinstance(body, Body) else body or None
+        record.decode = engine.url
+        async with open_leg(self._fleet.session, engine, self._call, sent, 1) as reply:
             if offered is not None:
-                if reply.refused:
-                    raise _Refused
-                self._fleet.totals.handoffs += 1
+                self._check_not_refused(reply)
+            if self._searches and reply.status == 404 and len(self._candidates()) > 1:
+                self._avoided.add(engine)
+                raise _AskAgain
+            record.status = reply.status
             if reply.streamed:
+                now_s = time.monotonic()
+                record.decode_s, record.first_token_s = now_s - began_s, now_s - record.began_s
                 return await self._relay(reply)
             self._open_ticket = None
             return web.Response(status=reply.status, body=reply.head, headers=reply.headers)
 
+    def _check_not_refused(self, reply: Reply) -> None:
+        if reply.refused:
+            self._refused = True
+            raise _AskAgain
+
     async def _relay(self, reply: Reply) -> web.StreamResponse:
         stream = self._stream = web.StreamResponse(headers=reply.headers | _STREAM_HEADERS)
+        dialect, data = self._call.dialect, reply.head
+        self._record.error = "client_gone"  # Until the end has been written.
         # Reading from the engine raises only LegFailed, so this is the client hanging up.
         with suppress(ConnectionError):
             await stream.prepare(self._request)
-            data = reply.head
             while True:
-                if events.has_error(data):
+                if self._open_ticket is not None and dialect.has_error(data):
                     self._cancel_offer()
-                if data.endswith(events.DONE):
+                if not data or dialect.ends_stream(data):
                     break
                 await stream.write(data)
                 data = await reply.read_events()
-            self._open_ticket = None
+            self._open_ticket = self._record.error = None
             await stream.write_eof(data)
             await reply.read_end()
         return stream
 
     async def _end_with_error(self, stream: web.StreamResponse) -> web.StreamResponse:
-        self._fleet.totals.errors += 1
         error = ApiError(502, "stream_cut", "The answer was cut off by a server fault or stop.")
+        self._record.error = error.code
         with suppress(ConnectionError):
-            await stream.write_eof(events.error_events(error))
+            await stream.write_eof(self._call.dialect.error_events(error))
         return stream
 
     def _note(self, engine: Engine, failure: LegFailed) -> None:
-        logger.warning("%s failed a request: %s", engine, failure)
-        engine.count_failure()
-        self._fleet.totals.retries += self._stream is None
+        engine.count_failure(str(failure))
+        self._record.retries += self._stream is None
         # One dropped connection says little about an engine, so it may have a second try.
         if isinstance(failure, LegDropped) and engine not in self._dropped:
             self._dropped.add(engine)
         else:
-            self._failed.add(engine)
+            self._avoided.add(engine)
 
     def _cancel_offer(self) -> None:
         if self._open_ticket is not None:
@@ -177,5 +198,5 @@ class Dispatch:
             self._open_ticket = None
 
 
-class _Refused(Exception):
-    """An engine refused a body that the router had changed."""
+class _AskAgain(Exception):
+    """An engine refused a body that the router had changed, or lacks what another may have."""

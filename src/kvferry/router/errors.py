@@ -3,7 +3,7 @@
 import msgspec
 from aiohttp import web
 
-_RETRY_AFTER_S = 1
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
@@ -14,13 +14,15 @@ class ApiError(Exception):
         self.status = status
         self.code = code
 
-    def body(self) -> bytes:
+    def fields(self) -> dict[str, str | None]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        error = {"message": str(self), "type": kind, "param": None, "code": self.code}
-        return msgspec.json.encode({"error": error})
+        return {"message": str(self), "type": kind, "param": None, "code": self.code}
+
+    def body(self) -> bytes:
+        return msgspec.json.encode({"error": self.fields()})
 
     def response(self) -> web.Response:
-        headers = {"Retry-After": str(_RETRY_AFTER_S)} if self.status == 503 else None
+        headers = _HEADERS.get(self.status)
         return web.Response(
             status=self.status, body=self.body(), content_type="application/json", headers=headers
         )

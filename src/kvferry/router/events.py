@@ -1,20 +1,17 @@
-"""Server-sent events, as the completion routes write them. No I/O."""
+"""Server-sent events, as vLLM writes them. No I/O."""
 
-import re
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 
-from kvferry.router.errors import ApiError, LegFailed
+from kvferry.router.errors import LegFailed
+
+T = TypeVar("T")
 
 DONE = b"data: [DONE]\n\n"
-_END = b"\n\n"
-
-# A quote inside a JSON string is escaped, so no text of a user or a model can match these.
-_ABORTED = re.compile(rb'"finish_reason": ?"abort"')
-_ERROR = b'data: {"error"'
-
-Opening = Literal["undecided", "answer", "refusal"]
+END = b"\n\n"
 
 
 class Splitter:
@@ -26,12 +23,12 @@ class Splitter:
 
     def feed(self, data: bytes) -> bytes:
         """Return the events that `data` completes, joined."""
-        if not self._partial and data.endswith(_END):
+        if not self._partial and data.endswith(END):
             return data
         searched = max(len(self._partial) - 1, 0)
         self._partial += data
-        end = self._partial.rfind(_END, searched)
-        size = 0 if end < 0 else end + len(_END)
+        end = self._partial.rfind(END, searched)
+        size = 0 if end < 0 else end + len(END)
         events = bytes(self._partial[:size])
         del self._partial[:size]
         if len(self._partial) > self._max_event_bytes:
@@ -39,63 +36,29 @@ class Splitter:
         return events
 
 
-def is_aborted(data: bytes) -> bool:
-    """Whether an engine gave the request up, which vLLM reports with status 200."""
-    return _ABORTED.search(data) is not None
+def payloads(events: bytes) -> list[bytes]:
+    return _values(events, b"data:")
 
 
-def has_error(events: bytes) -> bool:
-    return _ERROR in events
+def names(events: bytes) -> list[bytes]:
+    return _values(events, b"event:")
 
 
-def error_events(error: ApiError) -> bytes:
-    return b"data: " + error.body() + _END + DONE
+def last_name(events: bytes) -> bytes:
+    return events.rpartition(b"\ndata:")[0].rpartition(b"\n")[2].removeprefix(b"event: ")
 
 
-class _Delta(msgspec.Struct):
-    role: str | None = None
-    content: object = None
+def decoded(data: bytes, kind: type[T]) -> Iterator[T]:
+    """What can be read as `kind` in a whole JSON reply, or in events."""
+    for payload in [data] if data.startswith(b"{") else payloads(data):
+        with suppress(ValueError, RecursionError):
+            yield msgspec.json.decode(payload, type=kind)
 
 
-class _Choice(msgspec.Struct):
-    delta: _Delta | None = None
-    finish_reason: str | None = None
-
-    @property
-    def only_names_role(self) -> bool:
-        delta = self.delta
-        return bool(delta and delta.role and not delta.content and not self.finish_reason)
+def named(name: str, payload: object) -> bytes:
+    return b"event: %b\ndata: %b%b" % (name.encode(), msgspec.json.encode(payload), END)
 
 
-class _Error(msgspec.Struct):
-    code: object = None
-    message: object = None
-
-
-class _Event(msgspec.Struct):
-    choices: list[_Choice] = []
-    error: _Error | None = None
-
-
-_decode_event = msgspec.json.Decoder(_Event).decode
-
-
-def judge_opening(events: bytes) -> Opening:
-    """Say what a stream's first events amount to; raise LegFailed for an engine's own fault.
-
-    A chat stream names the role first, even when the next event aborts it, so that decides nothing.
-    """
-    for text in events.split(_END):
-        if not text.startswith(b"data:"):
-            continue
-        try:
-            event = _decode_event(text.removeprefix(b"data:"))
-        except ValueError:
-            return "answer"
-        if event.error is not None:
-            if event.error.code in range(400, 500):
-                return "refusal"
-            raise LegFailed(f"its stream began with an error: {event.error.message}")
-        if not all(choice.only_names_role for choice in event.choices):
-            return "answer"
-    return "undecided"
+def _values(events: bytes, prefix: bytes) -> list[bytes]:
+    lines = events.split(b"\n")
+    return [line.removeprefix(prefix).strip() for line in lines if line.startswith(prefix)]

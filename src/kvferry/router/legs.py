@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from kvferry.router import events
+from kvferry.router.dialects import Dialect, Opening
 from kvferry.router.errors import LegDropped, LegFailed
 from kvferry.router.pool import Engine
 
@@ -17,6 +18,7 @@ _KEEP_ALIVE_S = 2.0
 _STREAM_END_S = 0.1
 _MAX_HELD_BYTES = 256 << 20
 _LOGGED_BYTES = 300
+_ABORTED = "it aborted the request"
 _REPLY_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate", "X-Request-Id")
 
 
@@ -27,6 +29,7 @@ class Call:
     method: str
     path: str
     headers: Mapping[str, str]
+    dialect: Dialect
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -43,7 +46,8 @@ def open_session() -> aiohttp.ClientSession:
 class Reply:
     """An engine's answer or refusal, read just far enough to know which it is."""
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
+    def __init__(self, response: aiohttp.ClientResponse, dialect: Dialect) -> None:
+        self._dialect = dialect
         self.status = response.status
         self.headers = {
             name: response.headers[name] for name in _REPLY_HEADERS if name in response.headers
@@ -57,11 +61,11 @@ class Reply:
     async def read_head(self) -> None:
         head = bytearray()
         if self.streamed:
-            opening: events.Opening = "undecided"
+            opening: Opening = "undecided"
             while opening == "undecided":
                 more = await self.read_events()
                 _hold(head, more)
-                opening = events.judge_opening(more)
+                opening = self._dialect.judge_opening(more)
             self.refused = opening == "refusal"
         else:
             while more := await self._read():
@@ -69,19 +73,22 @@ class Reply:
         self.head = bytes(head)
         if self.status != 200 and not self.refused:
             raise LegFailed(f"it answered {self.status}: {self.head[:_LOGGED_BYTES]!r}")
-        if not self.streamed:
-            _check_not_aborted(self.head)
+        if not self.streamed and not self.refused and self._dialect.is_aborted(self.head):
+            raise LegFailed(_ABORTED)
 
     async def read_events(self) -> bytes:
-        """The next whole events. A stream must end with DONE, so its bare end is a failure."""
+        """The next whole events. Where a stream has a last event, its bare end is a failure."""
         while data := await self._read():
             if whole := self._splitter.feed(data):
-                _check_not_aborted(whole)
+                if self._dialect.is_aborted(whole):
+                    raise LegFailed(_ABORTED)
                 return whole
-        raise LegFailed("its stream ended early")
+        if self._dialect.has_last_event:
+            raise LegFailed("its stream ended early")
+        return b""
 
     async def read_end(self) -> None:
-        """HTTP's own end follows DONE, and only a connection that has seen it can be used again."""
+        """HTTP's own end comes last, and only a connection that has seen it can be used again."""
         with suppress(LegFailed, TimeoutError):
             async with asyncio.timeout(_STREAM_END_S):
                 await self._read()
@@ -95,12 +102,12 @@ class Reply:
 
 @asynccontextmanager
 async def open_leg(
-    session: aiohttp.ClientSession, engine: Engine, call: Call, body: bytes | None
+    session: aiohttp.ClientSession, engine: Engine, call: Call, body: bytes | None, cost: float
 ) -> AsyncIterator[Reply]:
     """Leaving the block early closes the connection, which makes the engine drop the request."""
     try:
-        async with engine.leg(), await _send(session, engine, call, body) as response:
-            reply = Reply(response)
+        async with engine.leg(cost), await _send(session, engine, call, body) as response:
+            reply = Reply(response, call.dialect)
             await reply.read_head()
             yield reply
     except TimeoutError:
@@ -129,8 +136,3 @@ def _hold(held: bytearray, more: bytes) -> None:
     held += more
     if len(held) > _MAX_HELD_BYTES:
         raise LegFailed(f"its reply is longer than {_MAX_HELD_BYTES} bytes")
-
-
-def _check_not_aborted(data: bytes) -> None:
-    if events.is_aborted(data):
-        raise LegFailed("it aborted the request")

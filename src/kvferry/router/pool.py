@@ -1,17 +1,17 @@
-"""The engines that a router knows, their load, and the choice among them."""
+"""The engines that a router knows, and their load."""
 
 import asyncio
-import itertools
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Literal
 from urllib.parse import urlsplit
 
 Role = Literal["prefill", "decode"]
 State = Literal["starting", "ready", "down"]
+Key = tuple[str, Role]
 
 # A stopping vLLM can pass its probes while it aborts every new request.
 _SHUN_S = 2.0
@@ -22,7 +22,16 @@ logger = logging.getLogger(__name__)
 class Engine:
     def __init__(self, url: str, role: Role) -> None:
         self.url = base_url(url)
+        self.key: Key = self.url, role  # As it was declared. An operator may change `role`.
         self.role = role
+        self.models: list[str] = []
+        self.listed = True  # By the command line or by discovery.
+        self.draining = False
+        self.drained = False
+        self.work = 0.0
+        self.held_blocks: int | None = None
+        self.cache_usage: float | None = None
+        self.on_fault: Callable[[Engine, str], None] = lambda *_: None
         self.state: State = "starting"
         self.requests = 0
         self.failures = 0
@@ -41,6 +50,12 @@ class Engine:
     def shunned(self) -> bool:
         return time.monotonic() - self._failed_at_s < _SHUN_S
 
+    @property
+    def shown_state(self) -> str:
+        if self.draining or not self.listed:
+            return "drained" if self.drained else "draining"
+        return self.state
+
     def mark_ready(self) -> None:
         if self.state != "ready":
             logger.info("%s is ready", self)
@@ -48,23 +63,26 @@ class Engine:
 
     def mark_down(self, reason: str) -> None:
         if self.state == "ready":
-            logger.warning("%s is down: %s", self, reason)
+            self.on_fault(self, f"is down: {reason}")
             self.state = "down"
 
-    def count_failure(self) -> None:
+    def count_failure(self, reason: str) -> None:
+        self.on_fault(self, f"failed a request: {reason}")
         self.failures += 1
         self._failed_at_s = time.monotonic()
 
     @asynccontextmanager
-    async def leg(self) -> AsyncIterator[None]:
+    async def leg(self, cost: float) -> AsyncIterator[None]:
         """Count the block as outstanding work. It raises TimeoutError if `cut_legs` is called."""
         self.requests += 1
         async with asyncio.timeout(None) as leg:
             self._legs.add(leg)
+            self.work += cost
             try:
                 yield
             finally:
                 self._legs.discard(leg)
+                self.work = self.work - cost if self._legs else 0.0
 
     def cut_legs(self) -> None:
         while self._legs:
@@ -74,18 +92,37 @@ class Engine:
         return {
             "url": self.url,
             "role": self.role,
-            "state": self.state,
+            "state": self.shown_state,
+            "models": self.models,
             "outstanding": self.outstanding,
             "requests": self.requests,
             "failures": self.failures,
+            "held_blocks": self.held_blocks,
+            "cache_usage": self.cache_usage,
         }
 
 
 class Pool:
-    def __init__(self, engines: Iterable[Engine]) -> None:
-        self.engines = list({(engine.url, engine.role): engine for engine in engines}.values())
-        self._turns = itertools.count(1)
+    def __init__(self, engines: Iterable[Engine] = ()) -> None:
+        self.engines = list({engine.key: engine for engine in engines}.values())
+        self.on_added: Callable[[Engine], None] = lambda _: None
+        self._members: dict[str, set[Key]] = {"": {engine.key for engine in self.engines}}
         self._closed = False
+
+    def sync(self, source: str, members: Mapping[str, Role]) -> None:
+        """Set all the engines that one source of discovery knows of now."""
+        self._members[source] = {(base_url(url), role) for url, role in members.items()}
+        wanted: set[Key] = set().union(*self._members.values())
+        for engine in self.engines:
+            engine.listed = engine.key in wanted
+        for key in sorted(wanted - {engine.key for engine in self.engines}):
+            self.engines.append(engine := Engine(*key))
+            logger.info("%s has joined", engine)
+            self.on_added(engine)
+
+    def remove(self, engine: Engine) -> None:
+        logger.info("%s has left", engine)
+        self.engines.remove(engine)
 
     def close(self) -> None:
         """Cut every open leg, and offer no engine for a retry."""
@@ -93,25 +130,20 @@ class Pool:
         for engine in self.engines:
             engine.cut_legs()
 
-    def ready(self, role: Role | None = None, avoid: Collection[Engine] = ()) -> list[Engine]:
+    def ready(self, model: str | None = None) -> list[Engine]:
+        """The engines that may be given a request; with a model, those that have it.
+
+        A model that no engine is known to have may go to any, which then says so itself.
+        """
         if self._closed:
             return []
-        return [
-            engine
-            for engine in self.engines
-            if engine.state == "ready" and role in (None, engine.role) and engine not in avoid
-        ]
+        having = [engine for engine in self.engines if model in engine.models] or self.engines
+        return [e for e in having if e.state == "ready" and e.listed and not e.draining]
 
-    def pick(self, role: Role, avoid: Collection[Engine] = ()) -> Engine | None:
-        """The ready engine with the fewest outstanding requests. Equals take turns."""
-        engine = min(
-            self.ready(role, avoid),
-            key=lambda engine: (engine.shunned, engine.outstanding, engine.last_turn),
-            default=None,
-        )
-        if engine is not None:
-            engine.last_turn = next(self._turns)
-        return engine
+    @property
+    def default_model(self) -> str | None:
+        """For a request that names none, so that both of its legs still get the same one."""
+        return next((engine.models[0] for engine in self.ready() if engine.models), None)
 
 
 def base_url(text: str) -> str:

@@ -1,0 +1,16 @@
+"""Options that several commands have."""
+
+from typing import Annotated
+
+import typer
+
+HOST = "127.0.0.1"
+PORT = 8000
+ROUTER_URL = f"http://{HOST}:{PORT}"
+
+Host = Annotated[str, typer.Option(help="The address that the router listens on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The router's port; 0 picks a free one.")]
+RouterUrl = Annotated[str, typer.Option("--url", help="The router.")]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar="KVFERRY_API_KEY", help="The key that clients must present.")
+]

@@ -1,0 +1,79 @@
+"""What all requests share, and the tasks that keep it true."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from kvferry.router.choice import Policy, policy_named
+from kvferry.router.dialects import Dialect
+from kvferry.router.health import Probing, Watch
+from kvferry.router.legs import Call, open_session
+from kvferry.router.pool import Engine, Pool, Role
+from kvferry.router.settings import Settings
+from kvferry.router.sight import Sight
+
+Source = Callable[[Pool], Awaitable[None]]
+
+# These describe the client's own connection or the body as it came, or are not for an engine.
+_NOT_PASSED_ON = frozenset(
+    (
+        *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"),
+        *("host", "content-length", "content-type", "content-encoding", "accept-encoding"),
+        *("cookie", "proxy-authorization", "x-api-key"),
+    )
+)
+
+logger = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(self, pool: Pool, cancel: Callable[[str], None], settings: Settings) -> None:
+        self.pool, self.cancel, self.settings = pool, cancel, settings
+        self.sight = Sight(pool)
+        roles: tuple[Role, ...] = ("prefill", "decode")
+        self.policies: dict[Role, Policy] = {role: policy_named(settings.policy) for role in roles}
+        key = settings.engine_key
+        self._credentials = {} if key is None else {"authorization": f"Bearer {key}"}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def call(self, request: web.Request, dialect: Dialect, content_type: str) -> Call:
+        """What each leg of this request carries: the client's headers, trace headers among them."""
+        given = ((name.lower(), value) for name, value in request.headers.items())
+        headers = {name: value for name, value in given if name not in _NOT_PASSED_ON}
+        headers.update(self._credentials, **{"content-type": content_type})
+        return Call(request.method, request.rel_url.raw_path_qs, headers, dialect)
+
+    @asynccontextmanager
+    async def running(self, probing: Probing, sources: Sequence[Source]) -> AsyncIterator[None]:
+        async with open_session() as self.session:
+            self.pool.on_added = lambda engine: self._start(self._watch(engine, probing))
+            for engine in self.pool.engines:
+                self.pool.on_added(engine)
+            for source in sources:
+                self._start(self._follow(source))
+            try:
+                yield
+            finally:
+                for task in self._tasks:
+                    task.cancel()
+                await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _watch(self, engine: Engine, probing: Probing) -> None:
+        engine.on_fault = self.sight.on_fault
+        await Watch(engine, self.session, self._credentials, probing, self.sight.on_pulls).run()
+        self.pool.remove(engine)
+
+    async def _follow(self, source: Source) -> None:
+        await source(self.pool)
+
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._on_done)
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) is not None:
+            logger.error("a background task of the router failed", exc_info=error)

@@ -1,0 +1,25 @@
+"""What an operator can set."""
+
+from dataclasses import dataclass, field
+
+from kvferry.errors import ConfigError
+from kvferry.router.choice import POLICIES
+
+
+@dataclass(frozen=True)
+class Settings:
+    policy: str = "affinity"
+    min_handoff_tokens: int = 0
+    max_body_bytes: int = 64 << 20
+    max_in_flight: int = 4096
+    api_key: str | None = field(default=None, repr=False)
+    engine_key: str | None = field(default=None, repr=False)
+    secret: bytes | None = field(default=None, repr=False)  # With none, nobody has control.
+
+    def __post_init__(self) -> None:
+        if self.policy not in POLICIES:
+            raise ConfigError(f"the policy must be {' or '.join(POLICIES)}, not {self.policy!r}")
+        for name, key in (("API", self.api_key), ("engine", self.engine_key)):
+            # An empty API key would match a request that has none.
+            if key is not None and not (key and key.isprintable() and key == key.strip()):
+                raise ConfigError(f"the {name} key is empty, or has spaces or control characters")

@@ -1,0 +1,94 @@
+"""Draining an engine and changing its role, through the commands that an operator types."""
+
+import asyncio
+
+import pytest
+
+from kvferry.cli import main
+from kvferry.router import control
+from tests.router.stubs import DONE, QUICK_PROBES, TOKEN, stream, until, wait_for
+
+
+@pytest.fixture
+def command(rig, monkeypatch):
+    monkeypatch.setenv("KVFERRY_SECRET", "secret")
+
+    def run(*words):
+        with pytest.raises(SystemExit) as ended:
+            main([*words, "--url", rig.url])
+        return ended.value.code
+
+    return lambda *words: asyncio.create_task(asyncio.to_thread(run, *words))
+
+
+def engine_of(rig, stub):
+    return next(engine for engine in rig.pool.engines if engine.url == stub.url)
+
+
+async def test_a_drain_waits_for_requests_and_then_for_offers(rig, command):
+    await rig.start(decode=2, secret=b"secret", probing=QUICK_PROBES)
+    finish, engine = asyncio.Event(), engine_of(rig, rig.decode)
+    rig.decode.script.append(stream(TOKEN, wait_for(finish), DONE))
+    rig.decode.metrics = 'kvferry_held_blocks{engine="0"} 3.0\n'
+    asking = asyncio.create_task(rig.ask(stream=True))
+    await until(lambda: rig.decode.active)
+    draining = command("drain", rig.decode.url)
+    await until(lambda: engine.draining)
+    finish.set()
+    assert await asking == (200, TOKEN + DONE)
+    assert await command("drain", rig.decode.url, "--timeout", "0.3") == 1
+    assert not draining.done() and engine.shown_state == "draining"
+    rig.decode.metrics = 'kvferry_held_blocks{engine="0"} 0.0\n'
+    assert await draining == 0
+    for _ in range(4):
+        await rig.ask()
+    assert len(rig.decode.raw_bodies) == 1
+
+    assert await command("drain", rig.decode.url, "--undo") == 0
+    await rig.ask()
+    assert len(rig.decode.raw_bodies) == 2
+
+
+async def test_a_role_changes_under_a_stream_that_goes_on(rig, command):
+    await rig.start(decode=2, secret=b"secret")
+    finish = asyncio.Event()
+    rig.decode.script.append(stream(TOKEN, wait_for(finish), DONE))
+    asking = asyncio.create_task(rig.ask(stream=True))
+    await until(lambda: rig.decode.active)
+    assert await command("role", rig.decode.url, "prefill") == 0
+    assert await command("role", rig.prefill.url, "decode") == 0
+    assert (await rig.ask())[0] == 200
+    assert rig.decode.bodies[-1]["kv_transfer_params"]["do_remote_decode"]
+    finish.set()
+    assert await asking == (200, TOKEN + DONE)
+
+
+async def test_orders_need_the_secret_and_must_make_sense(rig, command, monkeypatch, capsys):
+    await rig.start(secret=b"secret", api_key="key")
+    for token, status in (("", 401), ("key", 401), ("secret", 200)):
+        headers, order = {"Authorization": f"Bearer {token}"}, {"url": rig.decode.url}
+        async with rig.http.post(control.PATH, json=order, headers=headers) as response:
+            assert response.status == status
+    assert await command("role", rig.decode.url, "chef") == 1
+    assert await command("drain", "http://nobody.invalid") == 1
+    monkeypatch.setenv("KVFERRY_SECRET", "a guess")
+    assert await command("drain", rig.decode.url) == 1
+    told = capsys.readouterr().err
+    assert all(part in told for part in ("'chef'", "no engine at this URL", "KVFERRY_SECRET"))
+    assert len(rig.pool.ready()) == 2
+
+
+async def test_an_engine_that_is_no_longer_listed_finishes_its_stream_and_is_forgotten(rig):
+    await rig.start(probing=QUICK_PROBES)
+    guest, finish = await rig._stub("127.0.0.1"), asyncio.Event()
+    guest.script.append(stream(TOKEN, wait_for(finish), DONE))
+    await rig.ask()
+    rig.pool.sync("test", {guest.url: "decode", rig.decode.url: "decode"})
+    await until(lambda: len(rig.pool.ready()) == 3)
+    asking = asyncio.create_task(rig.ask(stream=True))
+    await until(lambda: guest.active)
+    rig.pool.sync("test", {})
+    assert (len(rig.pool.ready()), len(rig.pool.engines)) == (2, 3)
+    finish.set()
+    assert await asking == (200, TOKEN + DONE)
+    await until(lambda: len(rig.pool.engines) == 2)
