@@ -192,8 +192,8 @@ async def test_a_stopping_router_lets_a_stream_finish(rig):
     async with rig.http.post(CHAT, json={"stream": True}) as response:
         stopping = asyncio.create_task(rig.server.aclose())
         await until(lambda: rig.router._draining)
-    assert (await rig.get("/health"))[0] == (await rig.ask())[0] == 503
-    assert (await rig.get("/status"))[1]["state"] == "draining"
+        assert (await rig.get("/health"))[0] == (await rig.ask())[0] == 503
+        assert (await rig.get("/status"))[1]["state"] == "draining"
         finish.set()
         assert await response.read() == TOKEN + DONE
     await stopping

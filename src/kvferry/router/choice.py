@@ -61,7 +61,7 @@ class Affinity:
 
     def choose(self, engines: Sequence[Engine], keys: Sequence[int], cost: float) -> Engine:
         if len(engines) == 1:
-            return engines[0]
+            keys = ()  # With nothing to choose, the table would be work for nothing.
         preferred = self._holding(engines, keys, cost) or engines
         engine = min(preferred, key=lambda engine: (engine.work, engine.last_turn))
         engine.last_turn = next(self._turns)
