@@ -1,0 +1,11 @@
+"""The router's speed, memory and prefix affinity, on stub engines over loopback.
+
+speed         added time to first token and streamed events per CPU-second, beside vllm-router
+memory        resident memory over many requests, and with clients that stop reading
+affinity      hit rates and balance on multi-turn chat
+routers       the routers, each in a process of its own
+stubs         engines that cost next to nothing
+answers       what a stub streams, so that a client can check every byte
+prefix_cache  a model of an engine's prefix cache
+client        the load generator's connections
+"""

@@ -1,0 +1,86 @@
+"""The load generator's connections: bare protocols, which check every byte of every stream."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from urllib.parse import urlsplit
+
+import httptools
+import msgspec
+
+from benchmarks.router import answers
+
+_REQUEST = (
+    b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+    b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
+)
+_FIRST_TOKEN = b'"content":" 000"'
+_tags = itertools.count()
+
+
+def message(role, rng, chars):
+    return {"role": role, "content": rng.randbytes(chars // 2).hex()}
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self):
+        self.events = 0
+        self._parser = httptools.HttpResponseParser(self)
+        self._parts = []
+        self._first_token_at_s = None
+        self._ended = None
+
+    def send(self, messages, tokens):
+        """Ask for a stream, and return the tag that its events will carry."""
+        tag = next(_tags)
+        fields = {"model": answers.MODEL, "messages": messages, "max_tokens": tokens}
+        body = msgspec.json.encode(fields | {"stream": True, "user": str(tag)})
+        self.transport.write(_REQUEST % (len(body), body))
+        return tag
+
+    async def chat(self, messages, tokens):
+        """Read a stream, check that it is whole and its own, and return its time to first token."""
+        self._parts, self._first_token_at_s = [], None
+        self._ended = asyncio.get_running_loop().create_future()
+        sent_at_s = time.perf_counter()
+        tag = self.send(messages, tokens)
+        await self._ended
+        received = b"".join(self._parts)
+        assert received == answers.stream(tag, tokens), f"a wrong stream ends {received[-500:]}"
+        return self._first_token_at_s - sent_at_s
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def connection_lost(self, error):
+        if self._ended and not self._ended.done():
+            self._ended.set_exception(error or ConnectionError("the stream was cut"))
+
+    def data_received(self, data):
+        self._parser.feed_data(data)
+
+    def on_body(self, part):
+        self._parts.append(part)
+        self.events += part.count(b"\n\n")
+        if self._first_token_at_s is None and _FIRST_TOKEN in b"".join(self._parts):
+            self._first_token_at_s = time.perf_counter()
+
+    def on_message_complete(self):
+        if not self._ended.done():
+            self._ended.set_result(None)
+
+
+@contextlib.asynccontextmanager
+async def connected(urls, count):
+    """`count` connections, spread over `urls`."""
+    loop, connections = asyncio.get_running_loop(), []
+    try:
+        for url in itertools.islice(itertools.cycle(urls), count):
+            address = urlsplit(url)
+            _, connection = await loop.create_connection(Connection, address.hostname, address.port)
+            connections.append(connection)
+        yield connections
+    finally:
+        for connection in connections:
+            connection.transport.abort()

@@ -1,0 +1,84 @@
+"""The routers under test. Each runs in a process of its own and logs to a file at level info."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+
+import httpx
+import psutil
+
+_START_TIMEOUT_S = 60
+_HOST = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Router:
+    url: str
+    process: psutil.Process
+
+    def rss_mib(self):
+        return self.process.memory_info().rss / 2**20
+
+
+def kvferry(fleet, policy="affinity"):
+    return _running(["kvferry", "router", "--policy", policy], fleet, _all_engines_ready)
+
+
+def vllm_router(fleet):
+    words = ["vllm_router.launch_router", "--vllm-pd-disaggregation", "--log-level", "info"]
+    words += ["--prometheus-host", _HOST, "--prometheus-port", str(_free_port())]
+    words += ["--worker-startup-check-interval", "1"]
+    return _running(words, fleet, _healthy)
+
+
+@contextlib.contextmanager
+def _running(words, fleet, is_ready):
+    port = _free_port()
+    argv = [sys.executable, "-m", *words, "--host", _HOST, "--port", str(port)]
+    for flag, urls in [("--prefill", fleet.prefill), ("--decode", fleet.decode)]:
+        argv += [word for url in urls for word in (flag, url)]
+    # A secret of its own keeps the router from making a key file for the user.
+    env = os.environ | {"KVFERRY_SECRET": os.urandom(16).hex(), "NO_PROXY": _HOST}
+    with (
+        tempfile.NamedTemporaryFile("a+", suffix=".log") as log,
+        subprocess.Popen(argv, env=env, stdout=log, stderr=log) as process,
+    ):
+        try:
+            url = f"http://{_HOST}:{port}"
+            _wait_ready(process, url, is_ready)
+            yield Router(url, psutil.Process(process.pid))
+        except Exception as error:
+            log.seek(0)
+            error.add_note(f"The log of {words[0]} ends:\n{log.read()[-2000:]}")
+            raise
+        finally:
+            process.kill()
+
+
+def _wait_ready(process, url, is_ready):
+    deadline_s = time.monotonic() + _START_TIMEOUT_S
+    with httpx.Client(base_url=url, trust_env=False) as client:
+        while process.poll() is None and time.monotonic() < deadline_s:
+            with contextlib.suppress(httpx.TransportError):
+                if is_ready(client):
+                    return
+            time.sleep(0.1)
+    raise RuntimeError("the router did not start")
+
+
+def _all_engines_ready(client):
+    return all(engine["state"] == "ready" for engine in client.get("/status").json()["engines"])
+
+
+def _healthy(client):
+    return client.get("/health").status_code == 200
+
+
+def _free_port():
+    with socket.create_server((_HOST, 0)) as probe:
+        return probe.getsockname()[1]
