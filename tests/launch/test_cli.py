@@ -37,6 +37,18 @@ def test_a_router_takes_urls_in_both_forms_and_status_shows_them(closed_urls, tm
     assert rows == [("prefill", a), ("prefill", b), ("decode", c), ("decode", a)]
 
 
+def test_status_presents_the_api_key(closed_urls, tmp_path, capsys, monkeypatch):
+    a, b, _ = closed_urls
+    words = ["router", "--prefill", a, "--decode", b, "--port", "0", "--api-key", "sesame"]
+    with Command(words, tmp_path) as router:
+        status = ["status", "--url", router.wait_for(r"serving at (\S+)")[1]]
+        code, output = run(capsys, *status)
+        assert code == 1 and "needs its API key" in output
+        monkeypatch.setenv("KVFERRY_API_KEY", "sesame")
+        code, output = run(capsys, *status)
+        assert code == 0 and "0 of 2 engines ready" in output
+
+
 def test_status_without_a_router(closed_urls, capsys):
     code, output = run(capsys, "status", "--url", closed_urls[0])
     assert code == 1 and f"cannot read the status of a router at {closed_urls[0]}" in output

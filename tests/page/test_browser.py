@@ -30,6 +30,9 @@ async def test_it_shows_the_fleet_and_follows_it(tab, router):
     drawn = "[...document.querySelectorAll('#first-token-chart path')].map(p => p.getBBox().height)"
     assert await tab.evaluate(drawn) == pytest.approx([60.1, 4.2, 30.5], abs=0.01)
 
+    router.status["first_token_ms"]["decode"] = None
+    await tab.wait_for("#first-token", "\N{EN DASH}")
+
 
 async def test_the_rate_follows_the_routers_clock_and_starts_again_with_it(tab, router):
     router.status.update(uptime_s=100, requests=1000)

@@ -134,7 +134,9 @@ def _summary(status: _Status) -> Iterator[Text]:
     )
     if phases := {name: ms for name, ms in status.first_token_ms.items() if ms is not None}:
         parts = " + ".join(f"{name} {ms:.1f}" for name, ms in phases.items())
-        yield _text(f"first token, last minute: {sum(phases.values()):.1f} ms = {parts}")
+        # Only a stream shows its first token. Without one, the other phases' sum would flatter.
+        total = f"= {sum(phases.values()):.1f} ms" if "decode" in phases else "ms + decode unknown"
+        yield _text(f"first token, last minute: {parts} {total}")
     if outcomes := [_outcome(name, count) for name, count in status.pulls.items() if count]:
         yield Text.assemble("handoffs by outcome: ", Text(", ").join(outcomes))
     if status.faults:

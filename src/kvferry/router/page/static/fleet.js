@@ -42,8 +42,9 @@ function showTotals(status) {
 }
 
 function showTimes(firstTokenMs) {
-  const known = PHASES.map((phase) => firstTokenMs[phase]).filter((ms) => ms != null);
-  write(byId("first-token"), measure(known.length ? known.reduce((a, b) => a + b) : null, "ms"));
+  // Only a stream shows its first token. Without one, the other phases' sum would flatter.
+  const total = PHASES.reduce((sum, phase) => sum + (firstTokenMs[phase] ?? 0), 0);
+  write(byId("first-token"), measure(firstTokenMs.decode == null ? null : total, "ms"));
   for (const phase of PHASES) write(byId(`${phase}-ms`), measure(firstTokenMs[phase], "ms"));
   drawChart(byId("first-token-chart"), history.samples, PHASES);
   write(byId("rate"), measure(history.samples.at(-1).rate, "/s"));
