@@ -23,7 +23,7 @@ _STATE_STYLES = {
     "draining": "yellow",
     "down": "red",
 }
-_HARMLESS_OUTCOMES = ("ok", "unneeded")
+_HARMLESS_OUTCOMES = ("ok", "unneeded", "cancelled")
 
 
 class _Engine(msgspec.Struct):

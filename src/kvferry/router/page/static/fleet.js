@@ -7,7 +7,7 @@ import { count, duration, measure, percent } from "./format.js";
 import { History } from "./history.js";
 
 const PHASES = ["prefill", "handoff", "decode"];
-const HARMLESS_OUTCOMES = new Map([["ok", "good"], ["unneeded", ""]]);
+const HARMLESS_OUTCOMES = new Map([["ok", "good"], ["unneeded", ""], ["cancelled", ""]]);
 
 const history = new History();
 
