@@ -39,10 +39,13 @@ class BlockChecker:
             raise Violation(f"blocks {sorted(self._owners)} were never freed")
 
 
-def check_success(request, memories):
+def check_success(request, skip, memories, weights_by_rank):
+    """The local prefix is untouched. The rest is what each rank would have computed itself, with
+    the weights that it had when it reported: they may change while a request waits."""
     for rank, memory in enumerate(memories):
         for index, block in enumerate(request.blocks):
-            if memory[block] != content(request.prompt, request.weights, rank, index):
+            weights = request.weights if index < skip else weights_by_rank[rank]
+            if memory[block] != content(request.prompt, weights, rank, index):
                 raise Violation(f"success with wrong bytes: {memory[block]} on rank {rank}")
 
 

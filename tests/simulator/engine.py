@@ -1,5 +1,6 @@
 """One life of an engine: a scheduler and a block pool around the real coordinator and ranks."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from kvferry.engines.rank import Rank
@@ -45,6 +46,7 @@ class Engine(Process):
             self.senders.append(sender)
             self._receivers.append(receiver)
         self._stepping = False
+        self._reported_with = defaultdict(dict)  # job -> rank -> weights, for the checker
 
     def table_sizes(self):
         return {
@@ -96,6 +98,9 @@ class Engine(Process):
         for rank in ranks:
             rank.take(orders)
         reports = [report for rank in ranks if (report := rank.report())]
+        for report in reports:
+            for job in report.outcomes:
+                self._reported_with[job].setdefault(report.rank, self.weights)
         if not lost:
             # The next step may be planned before this one's output is seen.
             self.after(STEP_S * world.rng.random(), self._on_output, reports, running)
@@ -145,7 +150,7 @@ class Engine(Process):
                 f"{'offer' if isinstance(ended.began, Announce) else 'pull'} {code}"
             ] += 1
             if ended.blocks is not None:
-                self._on_quiet(ended.request, code)
+                self._on_quiet(ended, code)
         self._wake()
 
     def _finish(self, request):
@@ -158,9 +163,11 @@ class Engine(Process):
         if request.reply is not None:
             request.reply()
 
-    def _on_quiet(self, request, code):
-        if code == OK and request.state != "held":
-            check_success(request, self._memories)
+    def _on_quiet(self, ended, code):
+        request = ended.request
+        if code == OK:
+            weights = self._reported_with[ended.verdict.job]
+            check_success(request, ended.blocks.skip[0], self._memories, weights)
         if request.state == "loading" and code != OK:
             self._preempt(request)  # and so recompute
         else:
