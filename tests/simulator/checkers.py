@@ -44,7 +44,7 @@ def check_success(request, skip, memories, weights_by_rank):
     the weights that it had when it reported: they may change while a request waits."""
     for rank, memory in enumerate(memories):
         for index, block in enumerate(request.blocks):
-            weights = request.weights if index < skip else weights_by_rank[rank]
+            weights = request.weights if index < skip else weights_by_rank.get(rank)
             if memory[block] != content(request.prompt, weights, rank, index):
                 raise Violation(f"success with wrong bytes: {memory[block]} on rank {rank}")
 
