@@ -34,7 +34,7 @@ def test_an_endless_event_is_a_failure():
         (b": keep-alive\n\n", "undecided"),
         (ROLE + TOKEN, "answer"),
         (b'data: {"choices":[{"text":""}]}\n\n', "answer"),
-        (DONE, "answer"),
+        (TOKEN + DONE, "answer"),
         (b'data: {"error":{"code":400}}\n\n', "refusal"),
     ],
 )

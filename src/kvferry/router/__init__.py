@@ -2,7 +2,7 @@
 
 app        the web application; `routes` lists what reaches an engine, and `guards` who may
 dispatch   one request's attempts: which engines, in which order, and when to give up
-dialects   how the generation APIs differ; `bodies` and `events` build on it
+dialects   how the generation APIs differ; `bodies`, `events` and `usage` go with it
 legs       HTTP to the engines
 pool       the engines and their load; `choice` picks among them, and `control` takes orders
 fleet      what requests share, and the tasks of `health` and `discovery`

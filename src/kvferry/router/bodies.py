@@ -45,18 +45,20 @@ class Offered:
 
     params: Raw
     ticket: str | None
+    usage: bytes
 
     @classmethod
     def from_reply(cls, reply: bytes) -> Self | None:
         try:
-            params = _decode_fields(reply).get(_PARAMS, Raw(b"null"))
+            fields = _decode_fields(reply)
+            params = fields.get(_PARAMS, Raw(b"null"))
             values = msgspec.json.decode(params, type=dict[str, object] | None)
         except (ValueError, RecursionError) as error:
             raise LegFailed(f"its reply is malformed: {error}") from None
         if not values:
             return None
-        ticket = values.get("ticket")
-        return cls(params, ticket if isinstance(ticket, str) else None)
+        ticket, usage = values.get("ticket"), bytes(fields.get("usage", b"null"))
+        return cls(params, ticket if isinstance(ticket, str) else None, usage)
 
 
 class Body:
@@ -94,7 +96,7 @@ class Body:
         fields: dict[str, object] = {
             name: value for name, value in self._fields.items() if name not in _NOT_FOR_PREFILL
         }
-        fields.update(self._dialect.for_prefill)
+        fields.update(self._dialect.prefill_fields(self._raw))
         fields[_PARAMS] = {"do_remote_decode": True, "handoff": handoff}
         return msgspec.json.encode(fields)
 

@@ -8,6 +8,7 @@ import msgspec
 
 from kvferry.router import events
 from kvferry.router.errors import ApiError, LegFailed
+from kvferry.router.usage import Path
 
 Opening = Literal["undecided", "answer", "refusal"]
 Field = Callable[[str], bytes]  # A field's raw JSON, which is `null` if it is absent.
@@ -28,6 +29,14 @@ class Dialect:
     def needs_one_engine(self, field: Field) -> bool:
         """Whether the answer needs more of the prompt's forward pass than its cache."""
         return True
+
+    def prefill_fields(self, field: Field) -> Mapping[str, object]:
+        """What the prefill leg has in place of the client's own."""
+        return self.for_prefill
+
+    def counted_by_prefill(self, streamed: bool) -> tuple[Path, ...]:
+        """The parts of `usage` that a decode engine would get wrong."""
+        return ()
 
     def judge_opening(self, data: bytes) -> Opening:
         """What a stream's first events amount to. An engine's own fault raises LegFailed."""
@@ -89,9 +98,16 @@ class Completions(Dialect):
             or field("truncate_prompt_tokens") == b"-1"
         )
 
+    def counted_by_prefill(self, streamed: bool) -> tuple[Path, ...]:
+        # Of a batch, a whole reply has the last prompt's count, and decode is told the first's.
+        return () if streamed else (("prompt_tokens_details", "cached_tokens"),)
+
     def judge_opening(self, data: bytes) -> Opening:
         # A chat stream names the role first, even when the next event aborts it.
         for payload in events.payloads(data):
+            if payload == b"[DONE]":
+                # vLLM leaves out an abort's event too, if no token came before it.
+                raise LegFailed("its stream ended before a token")
             try:
                 chunk = self._decoder.decode(payload)
             except ValueError:
@@ -125,6 +141,9 @@ class Chat(Completions):
         # Here `echo` alone makes vLLM compute the prompt's logprobs.
         return is_set(field("echo")) or super().needs_one_engine(field)
 
+    def counted_by_prefill(self, streamed: bool) -> tuple[Path, ...]:
+        return (("prompt_tokens_details", "created_cache_tokens"),)
+
 
 class _Named(Dialect):
     """The two APIs whose events have names."""
@@ -146,9 +165,20 @@ class _Named(Dialect):
         return events.last_name(data) in self.last_events
 
 
+class _Usage(msgspec.Struct):
+    output_tokens: int = 1
+
+
 class _Response(msgspec.Struct):
     status: object = None
+    usage: _Usage | None = None
     response: "_Response | None" = None
+
+    @property
+    def is_aborted(self) -> bool:
+        # For most models vLLM calls it completed. But even an empty answer has its last token.
+        no_token = self.usage is not None and not self.usage.output_tokens
+        return no_token or self.status == "cancelled"
 
 
 class Responses(_Named):
@@ -164,11 +194,14 @@ class Responses(_Named):
             or field("truncation") == b'"auto"'
         )
 
+    def counted_by_prefill(self, streamed: bool) -> tuple[Path, ...]:
+        return (("input_tokens_details", "cache_write_tokens"),)
+
     def is_aborted(self, data: bytes) -> bool:
-        if b'"cancelled"' not in data:
+        if b'"usage"' not in data:
             return False
         replies = events.decoded(data, _Response)
-        return any((reply.response or reply).status == "cancelled" for reply in replies)
+        return any((reply.response or reply).is_aborted for reply in replies)
 
     def error_events(self, error: ApiError) -> bytes:
         event = {"type": "error", "code": error.code, "message": str(error), "param": None}
@@ -179,7 +212,18 @@ class Responses(_Named):
 class _Message(msgspec.Struct):
     type: object = None
     stop_reason: object = None
+    usage: _Usage | None = None
     delta: "_Message | None" = None
+
+    @property
+    def is_aborted(self) -> bool:
+        """This API has no word for it. vLLM gives no reason, or ends a turn that had no token."""
+        no_token = self.usage is not None and not self.usage.output_tokens
+        return no_token or not (self.delta or self).stop_reason
+
+
+class _ToolChoice(msgspec.Struct):
+    type: object = None
 
 
 class Messages(_Named):
@@ -191,12 +235,21 @@ class Messages(_Named):
     def needs_one_engine(self, field: Field) -> bool:
         return False
 
+    def prefill_fields(self, field: Field) -> Mapping[str, object]:
+        # vLLM would parse the one token as a named tool's arguments, fail, and lose the ticket.
+        if any(one.type == "tool" for one in events.decoded(field("tool_choice"), _ToolChoice)):
+            return {**self.for_prefill, "tool_choice": {"type": "any"}}
+        return self.for_prefill
+
+    def counted_by_prefill(self, streamed: bool) -> tuple[Path, ...]:
+        # Here `input_tokens` are those that were neither read from the cache nor written to it.
+        return (("cache_creation_input_tokens",), ("input_tokens",))
+
     def is_aborted(self, data: bytes) -> bool:
-        """This API has no word for it, so vLLM gives no reason for the stop."""
         if data.startswith(b"event:") and b"event: message_delta\n" not in data:
             return False
         return any(
-            reply.type in ("message", "message_delta") and not (reply.delta or reply).stop_reason
+            reply.type in ("message", "message_delta") and reply.is_aborted
             for reply in events.decoded(data, _Message)
         )
 

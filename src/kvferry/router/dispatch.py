@@ -141,6 +141,7 @@ class Dispatch:
         async with open_leg(self._fleet.session, engine, self._call, sent, 1) as reply:
             if offered is not None:
                 self._check_not_refused(reply)
+                reply.correct_usage(offered.usage)
             if self._searches and reply.status == 404 and len(self._candidates()) > 1:
                 self._avoided.add(engine)
                 raise _AskAgain

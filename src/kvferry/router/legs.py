@@ -11,6 +11,7 @@ from kvferry.router import events
 from kvferry.router.dialects import Dialect, Opening
 from kvferry.router.errors import LegDropped, LegFailed
 from kvferry.router.pool import Engine
+from kvferry.router.usage import Counts
 
 _CONNECT_TIMEOUT_S = 5.0
 # Well under the 5 s after which uvicorn closes an idle connection, perhaps as we write to it.
@@ -57,6 +58,13 @@ class Reply:
         self.head = b""  # The whole body, or a stream's first events.
         self._content = response.content
         self._splitter = events.Splitter(_MAX_HELD_BYTES)
+        self._counts: Counts | None = None
+
+    def correct_usage(self, prefill_usage: bytes) -> None:
+        """Make this reply, and all that is yet to be read of it, count as one engine would."""
+        paths = self._dialect.counted_by_prefill(self.streamed)
+        if counts := Counts.from_usage(prefill_usage, paths):
+            self._counts, self.head = counts, counts.put_into(self.head)
 
     async def read_head(self) -> None:
         head = bytearray()
@@ -82,7 +90,7 @@ class Reply:
             if whole := self._splitter.feed(data):
                 if self._dialect.is_aborted(whole):
                     raise LegFailed(_ABORTED)
-                return whole
+                return self._counts.put_into(whole) if self._counts else whole
         if self._dialect.has_last_event:
             raise LegFailed("its stream ended early")
         return b""
