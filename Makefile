@@ -4,7 +4,7 @@
 # make test-gpu   the device path's tests and benchmark; needs no engine
 # make simulate   a million simulated handoffs
 # make fuzz       a coverage-guided run over the parsers
-# make bench      compare with NIXL
+# make bench      compare with NIXL and vllm-router
 #
 # PYTHON       makes the environment; 3.11 or newer
 # VENV         where the environment is; a vLLM that it already has is kept
@@ -71,6 +71,7 @@ bench: setup $(DONE)/dev $(DONE)/bench
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.first_token
 	$(BIN)/python -m benchmarks.device --device cpu
+	$(BIN)/python -m benchmarks.router
 
 $(DONE)/venv:
 	@scripts/check-machine $(if $(wildcard $(BIN)/pip),$(BIN)/python,$(PYTHON))
