@@ -7,3 +7,12 @@ from tests.router.stubs import Rig
 async def rig():
     async with Rig() as rig:
         yield rig
+
+
+@pytest.fixture(scope="package")
+def fleet(engines, models, tmp_path_factory):
+    # Imported on use, since the official clients take seconds to load.
+    from tests.router.real_fleet import running_fleet
+
+    with running_fleet(engines, models, tmp_path_factory.mktemp("router")) as fleet:
+        yield fleet
