@@ -205,3 +205,39 @@ async def test_a_stream_that_outlasts_the_routers_grace_ends_with_an_error_event
     async with rig.http.post(CHAT, json={"stream": True}) as response:
         await rig.server.aclose()
         assert b'"code":"stream_cut"' in await response.read()
+
+
+@pytest.mark.parametrize(
+    ("reply", "status"),
+    [
+        (b"HTTP/1.0 200 OK\r\n\r\n{}", 200),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{}", 502),
+        (b"SSH-2.0-not-an-engine\r\n", 502),
+        (b"HTTP/1.1 200 OK\r\nX: " + b"x" * 200_000, 502),
+    ],
+    ids=["ended by closing", "short", "not HTTP", "endless header"],
+)
+async def test_odd_http_from_an_engine(rig, reply, status):
+    async def raw(request):
+        request.transport.write(reply)
+        await drop(request)
+
+    await rig.start()
+    for stub in (rig.prefill, rig.decode):
+        stub.script.extend([raw] * 4)
+    assert (await rig.ask(prompt_logprobs=1))[0] == status
+
+
+async def test_events_keep_their_order_between_the_short_cut_and_the_slow_way(rig):
+    """Whole events, halves, and bursts that the client does not read at once, mixed."""
+    sent = [
+        b'data: {"choices":[{"text":"%d%b"}]}\n\n' % (i, b"x" * (i % 9 * 20_000))
+        for i in range(300)
+    ]
+    steps = []
+    for index, event in enumerate(sent):
+        for part in (event[:9], event[9:]) if index % 4 == 0 else (event,):
+            steps += [part, lambda _: asyncio.sleep(0)]
+    await rig.start()
+    rig.decode.script.append(stream(*steps, DONE))
+    assert await rig.ask(stream=True) == (200, b"".join(sent) + DONE)

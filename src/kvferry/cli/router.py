@@ -1,6 +1,7 @@
 """`kvferry router`: a router as a process of its own."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -81,6 +82,9 @@ def router(
         if heartbeats:
             sources.append(discovery.Heartbeats(*_address(heartbeats), allow_unsigned=unsigned))
         front = Router(pool, canceller.cancel, settings, sources=sources)
+        # Else the collector walks the start-up heap again and again, while streams wait.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 100)
         uvloop.run(_serve(front, listener, drain_timeout, tls))
 
 

@@ -3,7 +3,7 @@
 app        the web application; `routes` lists what reaches an engine, and `guards` who may
 dispatch   one request's attempts: which engines, in which order, and when to give up
 dialects   how the generation APIs differ; `bodies`, `events` and `usage` go with it
-legs       HTTP to the engines
+legs       a request to an engine and its reply, over `connections`
 pool       the engines and their load; `choice` picks among them, and `control` takes orders
 fleet      what requests share, and the tasks of `health` and `discovery`
 sight      metrics, the request log and /status; `page` shows it

@@ -119,7 +119,9 @@ class Dispatch:
             began_s, handoff = time.monotonic(), new_id()
             sent = body.for_prefill(handoff)
             try:
-                async with open_leg(self._fleet.session, engine, self._call, sent, cost) as reply:
+                async with open_leg(
+                    self._fleet.connections, engine, self._call, sent, cost
+                ) as reply:
                     self._check_not_refused(reply)
                     offered = Offered.from_reply(reply.head)
             except LegFailed as failure:
@@ -138,7 +140,7 @@ class Dispatch:
         body, record, began_s = self._body, self._record, time.monotonic()
         sent = body.for_decode(offered) if isinstance(body, Body) else body or None
         record.decode = engine.url
-        async with open_leg(self._fleet.session, engine, self._call, sent, 1) as reply:
+        async with open_leg(self._fleet.connections, engine, self._call, sent, 1) as reply:
             if offered is not None:
                 self._check_not_refused(reply)
                 reply.correct_usage(offered.usage)
@@ -165,6 +167,8 @@ class Dispatch:
         # Reading from the engine raises only LegFailed, so this is the client hanging up.
         with suppress(ConnectionError):
             await stream.prepare(self._request)
+            if stream.headers.get("Transfer-Encoding") == "chunked":
+                reply.short_cut(self._write_at_once)
             while True:
                 if self._open_ticket is not None and dialect.has_error(data):
                     self._cancel_offer()
@@ -176,6 +180,14 @@ class Dispatch:
             await stream.write_eof(data)
             await reply.read_end()
         return stream
+
+    def _write_at_once(self, data: bytes) -> bool:
+        """Spares each event a task switch. A client that lags gets the slow way, which waits."""
+        transport = self._request.transport
+        if transport is None or transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
     async def _end_with_error(self, stream: web.StreamResponse) -> web.StreamResponse:
         error = ApiError(502, "stream_cut", "The answer was cut off by a server fault or stop.")

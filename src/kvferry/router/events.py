@@ -21,6 +21,10 @@ class Splitter:
         self._max_event_bytes = max_event_bytes
         self._partial = bytearray()
 
+    @property
+    def holds_back(self) -> bool:
+        return bool(self._partial)
+
     def feed(self, data: bytes) -> bytes:
         """Return the events that `data` completes, joined."""
         if not self._partial and data.endswith(END):

@@ -8,9 +8,10 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from kvferry.router.choice import Policy, policy_named
+from kvferry.router.connections import Connections
 from kvferry.router.dialects import Dialect
-from kvferry.router.health import Probing, Watch
-from kvferry.router.legs import Call, open_session
+from kvferry.router.health import Probing, Watch, open_session
+from kvferry.router.legs import Call
 from kvferry.router.pool import Engine, Pool, Role
 from kvferry.router.settings import Settings
 from kvferry.router.sight import Sight
@@ -33,6 +34,7 @@ class Fleet:
     def __init__(self, pool: Pool, cancel: Callable[[str], None], settings: Settings) -> None:
         self.pool, self.cancel, self.settings = pool, cancel, settings
         self.sight = Sight(pool)
+        self.connections = Connections()
         roles: tuple[Role, ...] = ("prefill", "decode")
         self.policies: dict[Role, Policy] = {role: policy_named(settings.policy) for role in roles}
         key = settings.engine_key
@@ -48,7 +50,7 @@ class Fleet:
 
     @asynccontextmanager
     async def running(self, probing: Probing, sources: Sequence[Source]) -> AsyncIterator[None]:
-        async with open_session() as self.session:
+        async with open_session() as self._session:
             self.pool.on_added = lambda engine: self._start(self._watch(engine, probing))
             for engine in self.pool.engines:
                 self.pool.on_added(engine)
@@ -57,13 +59,14 @@ class Fleet:
             try:
                 yield
             finally:
+                self.connections.close()
                 for task in self._tasks:
                     task.cancel()
                 await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _watch(self, engine: Engine, probing: Probing) -> None:
         engine.on_fault = self.sight.on_fault
-        await Watch(engine, self.session, self._credentials, probing, self.sight.on_pulls).run()
+        await Watch(engine, self._session, self._credentials, probing, self.sight.on_pulls).run()
         self.pool.remove(engine)
 
     async def _follow(self, source: Source) -> None:

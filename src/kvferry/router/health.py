@@ -29,6 +29,12 @@ class Probing:
     cut_after_s: float = 30.0
 
 
+def open_session() -> aiohttp.ClientSession:
+    # Connections are kept for less than the 5 s after which uvicorn closes an idle one.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+
+
 class _Model(msgspec.Struct):
     id: str
 

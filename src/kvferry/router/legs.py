@@ -1,21 +1,17 @@
 """HTTP to the engines. Every way in which an engine can fail comes out as LegFailed."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-import aiohttp
-
 from kvferry.router import events
+from kvferry.router.connections import Connection, Connections
 from kvferry.router.dialects import Dialect, Opening
-from kvferry.router.errors import LegDropped, LegFailed
+from kvferry.router.errors import LegFailed
 from kvferry.router.pool import Engine
 from kvferry.router.usage import Counts
 
-_CONNECT_TIMEOUT_S = 5.0
-# Well under the 5 s after which uvicorn closes an idle connection, perhaps as we write to it.
-_KEEP_ALIVE_S = 2.0
 _STREAM_END_S = 0.1
 _MAX_HELD_BYTES = 256 << 20
 _LOGGED_BYTES = 300
@@ -33,30 +29,19 @@ class Call:
     dialect: Dialect
 
 
-def open_session() -> aiohttp.ClientSession:
-    # A cap on connections would queue requests behind long streams, and a generation may take any
-    # time. Engines do their own queueing; the probes notice one that has gone silent.
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=("Accept-Encoding", "User-Agent"),
-    )
-
-
 class Reply:
     """An engine's answer or refusal, read just far enough to know which it is."""
 
-    def __init__(self, response: aiohttp.ClientResponse, dialect: Dialect) -> None:
-        self._dialect = dialect
-        self.status = response.status
+    def __init__(self, connection: Connection, dialect: Dialect) -> None:
+        self._connection, self._dialect, self._read = connection, dialect, connection.read
+        self.status, given = connection.status, connection.headers
         self.headers = {
-            name: response.headers[name] for name in _REPLY_HEADERS if name in response.headers
+            name: given[name.lower()] for name in _REPLY_HEADERS if name.lower() in given
         }
-        self.streamed = self.status == 200 and response.content_type == "text/event-stream"
+        is_events = given.get("content-type", "").startswith("text/event-stream")
+        self.streamed = self.status == 200 and is_events
         self.refused = 400 <= self.status < 500
         self.head = b""  # The whole body, or a stream's first events.
-        self._content = response.content
         self._splitter = events.Splitter(_MAX_HELD_BYTES)
         self._counts: Counts | None = None
 
@@ -101,43 +86,45 @@ class Reply:
             async with asyncio.timeout(_STREAM_END_S):
                 await self._read()
 
-    async def _read(self) -> bytes:
-        try:
-            return await self._content.readany()
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            raise LegFailed(f"its reply was cut: {error!r}") from None
+    def short_cut(self, write: Callable[[bytes], bool]) -> None:
+        """While `read_events` waits, offer `write` the whole events that need no further look."""
+        dialect, splitter, counts = self._dialect, self._splitter, self._counts
+
+        def tap(data: bytes) -> bool:
+            if splitter.holds_back or not data.endswith(events.END):
+                return False
+            if dialect.ends_stream(data) or dialect.has_error(data) or dialect.is_aborted(data):
+                return False
+            return write(counts.put_into(data) if counts else data)
+
+        self._connection.tap = tap
 
 
 @asynccontextmanager
 async def open_leg(
-    session: aiohttp.ClientSession, engine: Engine, call: Call, body: bytes | None, cost: float
+    connections: Connections, engine: Engine, call: Call, body: bytes | None, cost: float
 ) -> AsyncIterator[Reply]:
     """Leaving the block early closes the connection, which makes the engine drop the request."""
     try:
-        async with engine.leg(cost), await _send(session, engine, call, body) as response:
-            reply = Reply(response, call.dialect)
-            await reply.read_head()
-            yield reply
+        async with engine.leg(cost):
+            connection = await _connect(connections, engine)
+            try:
+                await connection.ask(call.method, call.path, call.headers, body or b"")
+                reply = Reply(connection, call.dialect)
+                await reply.read_head()
+                yield reply
+            finally:
+                connections.give_back(connection)
     except TimeoutError:
         raise LegFailed("the router gave up waiting for it") from None
 
 
-async def _send(
-    session: aiohttp.ClientSession, engine: Engine, call: Call, body: bytes | None
-) -> aiohttp.ClientResponse:
-    url = engine.url + call.path
+async def _connect(connections: Connections, engine: Engine) -> Connection:
     try:
-        return await session.request(
-            call.method, url, data=body, headers=call.headers, allow_redirects=False
-        )
-    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        engine.mark_down(str(error))
+        return await connections.take(engine.url)
+    except OSError as error:
+        engine.mark_down(str(error) or type(error).__name__)
         raise LegFailed("it cannot be reached") from None
-    except (aiohttp.ClientConnectionError, OSError) as error:
-        raise LegDropped(f"it closed the connection: {error!r}") from None
-    except aiohttp.ClientError as error:
-        # The error's repr would show the request's headers, and so the client's key.
-        raise LegFailed(f"its reply is not HTTP: {error}") from None
 
 
 def _hold(held: bytearray, more: bytes) -> None:

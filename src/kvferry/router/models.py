@@ -38,7 +38,7 @@ async def list_models(fleet: Fleet, call: Call) -> web.Response:
 async def _ask(fleet: Fleet, call: Call, engines: list[Engine]) -> Reply | None:
     for engine in engines:
         try:
-            async with open_leg(fleet.session, engine, call, None, 0) as reply:
+            async with open_leg(fleet.connections, engine, call, None, 0) as reply:
                 return reply
         except LegFailed as failure:
             engine.count_failure(str(failure))
