@@ -44,6 +44,11 @@ Certificate = Annotated[Path | None, typer.Option(help="Serve HTTPS with this PE
 CertificateKey = Annotated[Path | None, typer.Option(help="Its key, if in a file of its own.")]
 BodyLimit = Annotated[int, typer.Option(min=1, help="Larger bodies get 413.")]
 FlightLimit = Annotated[int, typer.Option(min=1, help="More requests at once get 503.")]
+Resume = Annotated[bool, typer.Option(help="Go on with a broken stream on another engine.")]
+Attempts = Annotated[int, typer.Option(min=1, help="Failed attempts in a row that end a request.")]
+Wait = Annotated[
+    float, typer.Option(min=0, help="Seconds that a moved request waits for an engine.")
+]
 Grace = Annotated[float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")]
 
 
@@ -62,6 +67,9 @@ def router(
     tls_key: CertificateKey = None,
     max_body_bytes: BodyLimit = _DEFAULTS.max_body_bytes,
     max_in_flight: FlightLimit = _DEFAULTS.max_in_flight,
+    resume: Resume = _DEFAULTS.resume,
+    max_attempts: Attempts = _DEFAULTS.max_attempts,
+    engine_wait: Wait = _DEFAULTS.engine_wait_s,
     drain_timeout: Grace = server.STOP_GRACE_S,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs in front of running engines.
@@ -73,7 +81,8 @@ def router(
     if tls_key and not tls_cert:
         raise typer.BadParameter("it needs --tls-cert", param_hint="--tls-key")
     limits = min_handoff_tokens, max_body_bytes, max_in_flight
-    settings = Settings(policy, *limits, api_key, engine_key, load_secret().key)
+    keys = api_key, engine_key, load_secret().key
+    settings = Settings(policy, *limits, *keys, resume, max_attempts, engine_wait)
     tls = server.load_tls(tls_cert, tls_key) if tls_cert else None
     pool, sources = _engines({"prefill": prefill or [], "decode": decode or []})
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")

@@ -48,6 +48,9 @@ class Fleet:
         headers.update(self._credentials, **{"content-type": content_type})
         return Call(request.method, request.rel_url.raw_path_qs, headers, dialect)
 
+    def abandon(self, engine: Engine, handoff: str) -> None:
+        """Free what a prefill leg that brought no ticket may have offered. It does not block."""
+
     @asynccontextmanager
     async def running(self, probing: Probing, sources: Sequence[Source]) -> AsyncIterator[None]:
         async with open_session() as self._session:

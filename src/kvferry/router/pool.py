@@ -35,6 +35,7 @@ class Engine:
         self.state: State = "starting"
         self.requests = 0
         self.failures = 0
+        self.falls = 0  # How often it went from ready to not ready.
         self.last_turn = 0
         self._failed_at_s = -math.inf
         self._legs: set[asyncio.Timeout] = set()
@@ -65,6 +66,7 @@ class Engine:
         if self.state == "ready":
             self.on_fault(self, f"is down: {reason}")
             self.state = "down"
+            self.falls += 1
 
     def count_failure(self, reason: str) -> None:
         self.on_fault(self, f"failed a request: {reason}")

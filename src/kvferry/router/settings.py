@@ -15,6 +15,9 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)
     engine_key: str | None = field(default=None, repr=False)
     secret: bytes | None = field(default=None, repr=False)  # With none, nobody has control.
+    resume: bool = True
+    max_attempts: int = 5  # In a row, with no new token.
+    engine_wait_s: float = 60.0  # For a request that lost its engine, when no other is ready.
 
     def __post_init__(self) -> None:
         if self.policy not in POLICIES:

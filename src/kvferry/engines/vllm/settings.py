@@ -9,11 +9,15 @@ from kvferry.transfer import arguments
 from kvferry.transport import candidates
 
 Text = Annotated[str, msgspec.Meta(min_length=1)]
+Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     transport: str = "auto"
     host: Text | None = None
+    port: Port | None = None
+    advertised_host: Text | None = None
+    advertised_port: Port | None = None
     lease_s: float = arguments.LEASE_S
     max_hold_s: float = arguments.MAX_HOLD_S
     pull_timeout_s: float = arguments.PULL_TIMEOUT_S
