@@ -42,7 +42,7 @@ async def test_the_table(rig, capsys):
         "3 of 3 engines ready",
         f"models: {MODEL}",
         f"decode {rig.decode.url} ready 0 25% 7 2 0",
-        "requests: 2 handoffs: 2 retries: 1 errors: 0",
+        "requests: 2 handoffs: 2 retries: 1 resumes: 0 errors: 0",
         "+ handoff 0.5 + decode",
         "ok 4, checksum 1",
         f"ago, {rig.prefill.url}: ",

@@ -16,4 +16,6 @@ MESSAGES = [
     m.Renew(ID, b"binding"),
     m.Release(ID, b"binding", ID, True),
     m.Cancel(ID),
+    m.Probe(),
+    m.Card(TICKET.senders, 30.0, 120.0, 0.5, True, 2, m.Membership("host:1", 1, 2)),
 ]

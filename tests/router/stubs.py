@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 
 from kvferry.router import Engine, Pool, Router, Settings, listen, local_url, serving
-from kvferry.router.health import Probing
+from kvferry.router.probing import Probing
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -65,6 +65,7 @@ class Stub:
     def __init__(self, host):
         self.script = deque()
         self.health = answer(200, {})
+        self.fault_routes = answer(404, {})
         self.models = ["stub"]
         self.metrics = ""
         self.raw_bodies = []
@@ -84,6 +85,7 @@ class Stub:
         app.router.add_get("/health", self._probe)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/metrics", self._show_metrics)
+        app.router.add_route("*", "/{version:(v1/)?}fault_tolerance/{verb}", self._fault_route)
         app.router.add_route("*", "/{path:.*}", self._generate)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
@@ -105,6 +107,9 @@ class Stub:
 
     async def _show_metrics(self, _):
         return web.Response(text=self.metrics)
+
+    async def _fault_route(self, request):
+        return await self.fault_routes(request)
 
     async def _generate(self, request):
         self.raw_bodies.append(await request.read())

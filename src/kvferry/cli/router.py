@@ -17,6 +17,7 @@ from kvferry.errors import ConfigError
 from kvferry.router import Engine, Pool, Role, Router, Settings, discovery, server
 from kvferry.router.choice import POLICIES
 from kvferry.router.fleet import Source
+from kvferry.router.probing import Probing
 from kvferry.router.sight import log_requests_to
 from kvferry.transfer import Canceller
 from kvferry.transfer.secret import load_secret
@@ -49,6 +50,12 @@ Attempts = Annotated[int, typer.Option(min=1, help="Failed attempts in a row tha
 Wait = Annotated[
     float, typer.Option(min=0, help="Seconds that a moved request waits for an engine.")
 ]
+Silence = Annotated[
+    float, typer.Option(min=0.5, max=3600, help="Seconds of silence that mean a core has stopped.")
+]
+RetryFaults = Annotated[
+    bool, typer.Option("--retry-faults", help="Tell engines that a fault has parked to retry.")
+]
 Grace = Annotated[float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")]
 
 
@@ -70,6 +77,8 @@ def router(
     resume: Resume = _DEFAULTS.resume,
     max_attempts: Attempts = _DEFAULTS.max_attempts,
     engine_wait: Wait = _DEFAULTS.engine_wait_s,
+    silence_timeout: Silence = Probing.silence_s,
+    retry_faults: RetryFaults = _DEFAULTS.retry_faults,
     drain_timeout: Grace = server.STOP_GRACE_S,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs in front of running engines.
@@ -80,9 +89,22 @@ def router(
         raise typer.BadParameter("give --prefill and --decode, or --discovery")
     if tls_key and not tls_cert:
         raise typer.BadParameter("it needs --tls-cert", param_hint="--tls-key")
-    limits = min_handoff_tokens, max_body_bytes, max_in_flight
-    keys = api_key, engine_key, load_secret().key
-    settings = Settings(policy, *limits, *keys, resume, max_attempts, engine_wait)
+    secret = load_secret()
+    settings = Settings(
+        policy=policy,
+        min_handoff_tokens=min_handoff_tokens,
+        max_body_bytes=max_body_bytes,
+        max_in_flight=max_in_flight,
+        api_key=api_key,
+        engine_key=engine_key,
+        secret=secret.key,
+        loopback_only=secret.loopback_only,
+        resume=resume,
+        max_attempts=max_attempts,
+        engine_wait_s=engine_wait,
+        retry_faults=retry_faults,
+    )
+    probing = Probing(silence_s=silence_timeout)
     tls = server.load_tls(tls_cert, tls_key) if tls_cert else None
     pool, sources = _engines({"prefill": prefill or [], "decode": decode or []})
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
@@ -90,7 +112,7 @@ def router(
     with server.listen(host, port) as listener, Canceller() as canceller:
         if heartbeats:
             sources.append(discovery.Heartbeats(*_address(heartbeats), allow_unsigned=unsigned))
-        front = Router(pool, canceller.cancel, settings, sources=sources)
+        front = Router(pool, canceller.cancel, settings, sources=sources, probing=probing)
         # Else the collector walks the start-up heap again and again, while streams wait.
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)

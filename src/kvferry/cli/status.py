@@ -52,6 +52,7 @@ class _Status(msgspec.Struct):
     requests: int = 0
     handoffs: int = 0
     retries: int = 0
+    resumes: int = 0
     errors: int = 0
     first_token_ms: dict[str, float | None] = {}
     pulls: dict[str, float] = {}
@@ -130,7 +131,8 @@ def _engine_table(engines: list[_Engine]) -> Table:
 def _summary(status: _Status) -> Iterator[Text]:
     yield Text(
         f"in flight: {status.in_flight}  requests: {status.requests}  "
-        f"handoffs: {status.handoffs}  retries: {status.retries}  errors: {status.errors}"
+        f"handoffs: {status.handoffs}  retries: {status.retries}  "
+        f"resumes: {status.resumes}  errors: {status.errors}"
     )
     if phases := {name: ms for name, ms in status.first_token_ms.items() if ms is not None}:
         parts = " + ".join(f"{name} {ms:.1f}" for name, ms in phases.items())

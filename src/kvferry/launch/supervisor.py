@@ -19,6 +19,7 @@ from kvferry.router import Engine
 _KEEPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
 _KILL_TIMEOUT_S = 10.0
 _POLL_S = 0.05
+_OUT_POLL_S = 0.5
 _SIGNAL_OF_STATUS = {128 + number: number.name for number in signal.Signals}
 
 
@@ -27,6 +28,7 @@ class Restarts:
     first_delay_s: float = 0.5
     max_delay_s: float = 30.0
     steady_s: float = 60.0  # An engine that served this long starts again from the first delay.
+    max_out_s: float = 60.0  # An engine that the router has found down for so long is killed.
     max_failed_starts: int = 5
     start_timeout_s: float = 3600.0  # A first start may download the model.
 
@@ -101,7 +103,18 @@ class Supervisor:
                 f"{self.plan.name} is ready at {self.engine.url} after {ready_s - began_s:.0f} s"
             )
             self.started.set()
-            return _describe(await keeper.wait()), time.monotonic() - ready_s
+            return await self._serve(keeper), time.monotonic() - ready_s
+
+    async def _serve(self, keeper: asyncio.subprocess.Process) -> str:
+        """Wait until the engine ends, or has stayed out: stopped, stuck or parked."""
+        engine, max_out_s, out_s = self.engine, self._restarts.max_out_s, 0.0
+        while out_s < max_out_s:
+            with suppress(TimeoutError):
+                return _describe(await asyncio.wait_for(keeper.wait(), _OUT_POLL_S))
+            # One that still has requests is finishing them. A dead one's have been cut.
+            in_use = engine.state == "ready" or engine.outstanding or self._stopping.is_set()
+            out_s = 0 if in_use else out_s + _OUT_POLL_S
+        return f"was out for {max_out_s:g} s ({engine.trouble})"
 
     @asynccontextmanager
     async def _process(self) -> AsyncIterator[asyncio.subprocess.Process]:
@@ -122,6 +135,8 @@ class Supervisor:
             yield keeper
         finally:
             self._keeper = None
+            if keeper.returncode is not None and not self._stopping.is_set():
+                self.engine.mark_down(f"it {_describe(keeper.returncode)}")
             self.engine.state = "starting"  # Until a probe hears from its next life.
             await _end(keeper)
 

@@ -6,6 +6,7 @@ import msgspec
 
 from kvferry.errors import TransferError
 from kvferry.protocol.ids import Id
+from kvferry.protocol.tickets import Endpoint
 
 VERSION = 1
 OLDEST_VERSION = 1  # the oldest peer that this one can still talk to
@@ -18,6 +19,8 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 Counts = tuple[Count, ...]  # one for each cache group
 Name = Annotated[str, msgspec.Meta(max_length=64)]
 Nonce = Annotated[bytes, msgspec.Meta(min_length=16, max_length=64)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+Span = Annotated[float, msgspec.Meta(gt=0)]
 Details = dict[str, Any]  # a transport's own
 
 
@@ -112,5 +115,29 @@ class Cancel(_Message, frozen=True):
     handoff: Id
 
 
+class Probe(_Message, frozen=True):
+    """A router asks an engine's status port for its card."""
+
+
+class Membership(msgspec.Struct, frozen=True):
+    """An engine's place among the data-parallel ranks that fault and recover together."""
+
+    group: Annotated[str, msgspec.Meta(max_length=300)]
+    rank: Count
+    ranks: Count
+
+
+class Card(_Message, frozen=True):
+    """How an engine's core is now, and what a router needs to act for it."""
+
+    senders: tuple[Endpoint, ...]  # by rank; none if the engine only consumes
+    lease_s: Span
+    step_timeout_s: Span
+    step_s: Seconds = 0.0  # how long it has had work without ending a step
+    stopped: bool = False  # whether another of the engine's processes is
+    faults: Count = 0  # how many it has been repaired after
+    membership: Membership | None = None  # only with fault tolerance
+
+
 Notice = Renew | Release | Cancel  # never answered; if one is lost, the lease does its work
-Message = Challenge | Hello | Welcome | Use | Read | Segment | Refusal | Notice
+Message = Challenge | Hello | Welcome | Use | Read | Segment | Refusal | Notice | Probe | Card

@@ -6,6 +6,8 @@ dialects   how the generation APIs differ; `bodies`, `events` and `usage` go wit
 legs       a request to an engine and its reply, over `connections`
 pool       the engines and their load; `choice` picks among them, and `control` takes orders
 fleet      what requests share, and the tasks of `health` and `discovery`
+health     whether an engine is ready, by `probing`, its `cores` and its `fault_routes`
+recovery   `retry` for parked engines; `abandoned` cancels the offers of legs that were given up
 sight      metrics, the request log and /status; `page` shows it
 server     the socket and the process's life
 """

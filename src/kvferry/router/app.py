@@ -16,9 +16,9 @@ from kvferry.router.dialects import Dialect
 from kvferry.router.dispatch import Dispatch, no_engine
 from kvferry.router.errors import ApiError
 from kvferry.router.fleet import Fleet, Source
-from kvferry.router.health import Probing
 from kvferry.router.models import list_models
 from kvferry.router.pool import Pool
+from kvferry.router.probing import Probing
 from kvferry.router.settings import Settings
 from kvferry.router.sight import Record
 

@@ -10,11 +10,14 @@ from aiohttp import web
 from kvferry.router.choice import Policy, policy_named
 from kvferry.router.connections import Connections
 from kvferry.router.dialects import Dialect
-from kvferry.router.health import Probing, Watch, open_session
+from kvferry.router.health import Watch
 from kvferry.router.legs import Call
 from kvferry.router.pool import Engine, Pool, Role
+from kvferry.router.probing import Front, Probing, open_session
+from kvferry.router.recovery import Recovery
 from kvferry.router.settings import Settings
 from kvferry.router.sight import Sight
+from kvferry.transfer.secret import Secret
 
 Source = Callable[[Pool], Awaitable[None]]
 
@@ -40,6 +43,8 @@ class Fleet:
         key = settings.engine_key
         self._credentials = {} if key is None else {"authorization": f"Bearer {key}"}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._watches: dict[Engine, Watch] = {}
+        self._secret = Secret(settings.secret, settings.loopback_only) if settings.secret else None
 
     def call(self, request: web.Request, dialect: Dialect, content_type: str) -> Call:
         """What each leg of this request carries: the client's headers, trace headers among them."""
@@ -50,6 +55,8 @@ class Fleet:
 
     def abandon(self, engine: Engine, handoff: str) -> None:
         """Free what a prefill leg that brought no ticket may have offered. It does not block."""
+        if (watch := self._watches.get(engine)) is not None:
+            watch.abandoned.add(handoff)
 
     @asynccontextmanager
     async def running(self, probing: Probing, sources: Sequence[Source]) -> AsyncIterator[None]:
@@ -59,6 +66,8 @@ class Fleet:
                 self.pool.on_added(engine)
             for source in sources:
                 self._start(self._follow(source))
+            if self.settings.retry_faults:
+                self._start(Recovery(self._watches.values, probing.down_interval_s).run())
             try:
                 yield
             finally:
@@ -69,7 +78,13 @@ class Fleet:
 
     async def _watch(self, engine: Engine, probing: Probing) -> None:
         engine.on_fault = self.sight.on_fault
-        await Watch(engine, self._session, self._credentials, probing, self.sight.on_pulls).run()
+        front = Front(engine.url, self._session, self._credentials, probing.timeout_s)
+        watch = Watch(engine, front, probing, self._secret, self.cancel, self.sight.on_pulls)
+        self._watches[engine] = watch
+        try:
+            await watch.run()
+        finally:
+            del self._watches[engine]
         self.pool.remove(engine)
 
     async def _follow(self, source: Source) -> None:

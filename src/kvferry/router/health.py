@@ -1,38 +1,29 @@
-"""Watches one engine: its health, which alone makes it ready, and its models and metrics."""
+"""Watches one engine: whether it may have requests, and its models and metrics.
+
+It is ready while /health passes, no fault has parked it, and none of its cores is in trouble. Each
+core and the periodic readings have tasks of their own, so that a slow answer delays no other.
+"""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 
-import aiohttp
 import msgspec
 
+from kvferry.protocol.tickets import Endpoint, Ticket
+from kvferry.router.abandoned import Abandoned
+from kvferry.router.cores import Core
+from kvferry.router.fault_routes import FaultRoutes
 from kvferry.router.pool import Engine
+from kvferry.router.probing import Front, Probing
 from kvferry.router.readings import Reading
+from kvferry.transfer.secret import Secret
 
-_MAX_REPLY_BYTES = 16 << 20
+__all__ = ["Probing", "Watch"]
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Probing:
-    ready_interval_s: float = 1.0
-    down_interval_s: float = 0.25
-    # Rendering its metrics takes an engine milliseconds, on the thread that writes its streams.
-    reading_interval_s: float = 5.0
-    timeout_s: float = 5.0
-    # Long, because cutting the requests of an engine that is merely overloaded adds to the load.
-    cut_after_s: float = 30.0
-
-
-def open_session() -> aiohttp.ClientSession:
-    # Connections are kept for less than the 5 s after which uvicorn closes an idle one.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
 
 class _Model(msgspec.Struct):
@@ -47,81 +38,130 @@ class Watch:
     def __init__(
         self,
         engine: Engine,
-        session: aiohttp.ClientSession,
-        headers: Mapping[str, str],
+        front: Front,
         probing: Probing,
+        secret: Secret | None,
+        cancel: Callable[[str], None],
         on_pulls: Callable[[Engine, Reading], None],
     ) -> None:
-        self._engine, self._session, self._headers = engine, session, headers
-        self._probing, self._on_pulls = probing, on_pulls
+        self.engine = engine
+        self.fault_routes = FaultRoutes(front)
+        self.parked = False
+        self.abandoned = Abandoned(engine, self._cancel_handoff)
+        self._front, self._probing, self._secret = front, probing, secret
+        self._cancel, self._on_pulls = cancel, on_pulls
+        self._cores: dict[Endpoint, tuple[Core, asyncio.Task[None]]] = {}
+        self._tasks = asyncio.TaskGroup()
         self._reading: Reading | None = None
         self._read_at_s = -math.inf
+        self._one_reader = asyncio.Lock()  # Readings out of order would look like a restart.
+
+    @property
+    def cores(self) -> list[Core]:
+        return [core for core, _ in self._cores.values()]
 
     async def run(self) -> None:
-        """Until the engine is unlisted and idle. Requests do not wait for ever on a silent one."""
-        engine, probing, heard_at_s = self._engine, self._probing, time.monotonic()
+        """Until the engine is unlisted and idle."""
+        try:
+            async with self._tasks:
+                await self._follow()
+                async with self._one_reader:
+                    self._set_cores(frozenset())
+        finally:
+            self.abandoned.clear()
+
+    async def _follow(self) -> None:
+        engine, probing, silent_s = self.engine, self._probing, 0.0
         while engine.listed or engine.outstanding:
             # Noted first, so that the metrics are from after the last request's offer was made.
             idle = engine.draining and not engine.outstanding
             try:
                 await self._probe()
-                heard_at_s = time.monotonic()
+                silent_s = 0
             except TimeoutError:
                 engine.mark_down(f"no answer to a probe in {probing.timeout_s:g} s")
-                if time.monotonic() - heard_at_s >= probing.cut_after_s:
+                silent_s += probing.timeout_s
+                if silent_s >= probing.cut_after_s:  # Requests do not wait for ever.
                     engine.cut_legs()
+            except OSError as error:
+                engine.mark_down(str(error) or type(error).__name__)
             holds_offers = engine.state == "ready" and engine.held_blocks
             engine.drained = idle and engine.draining and not (holds_offers or engine.outstanding)
             settled = engine.state == "ready" and engine.draining == engine.drained
             await asyncio.sleep(probing.ready_interval_s if settled else probing.down_interval_s)
 
     async def _probe(self) -> None:
-        engine = self._engine
-        try:
-            status, _ = await self._get("/health")
-        except TimeoutError:
-            raise
-        except (aiohttp.ClientError, OSError) as error:
-            engine.mark_down(str(error) or type(error).__name__)
-            return
+        engine = self.engine
+        falls, returning = engine.falls, engine.state != "ready"
+        status, _ = await self._front.ask("/health")
         if status != 200:
             engine.mark_down(f"/health answered {status}")
             return
-        due = time.monotonic() - self._read_at_s >= self._probing.reading_interval_s
-        if due or engine.state != "ready" or engine.draining != engine.drained:
+        if returning or engine.draining != engine.drained:
             await self._read()  # Before it is ready: it may have come back with another model.
-        engine.mark_ready()
+        elif self._reading_is_due():
+            self._tasks.create_task(self._read())
+        if any(core.trouble for core in self.cores) or await self._check_parked(returning):
+            return
+        # What went wrong while we waited for these answers is newer than they are.
+        if returning and engine.falls == falls and not any(core.trouble for core in self.cores):
+            engine.mark_ready()
+            self.abandoned.on_return()
+
+    async def _check_parked(self, returning: bool) -> bool:
+        cards = [core.card for core in self.cores]
+        if cards and all(card and not card.membership for card in cards):
+            self.parked = False  # It has no fault tolerance, so its log is spared the 404s.
+            return False
+        report = await (self.fault_routes.find() if returning else self.fault_routes.read())
+        if fault := report.fault if report else None:
+            self.engine.mark_dead(fault)  # A parked engine may keep its requests.
+        self.parked = fault is not None
+        return self.parked
+
+    def _reading_is_due(self) -> bool:
+        due = time.monotonic() - self._read_at_s >= self._probing.reading_interval_s
+        return due and not self._one_reader.locked()
 
     async def _read(self) -> None:
         """An engine that will not tell these can still serve."""
-        self._read_at_s = time.monotonic()
-        for path, take in (("/v1/models", self._take_models), ("/metrics", self._take_metrics)):
-            try:
-                status, body = await self._get(path)
-                if status == 200:
-                    take(body)
-            except (aiohttp.ClientError, OSError, ValueError, RecursionError) as error:
-                logger.debug("cannot read %s of %s: %s", path, self._engine, error)
+        async with self._one_reader:
+            self._read_at_s = time.monotonic()
+            for path, take in (("/v1/models", self._take_models), ("/metrics", self._take_metrics)):
+                try:
+                    status, body = await self._front.ask(path)
+                    if status == 200:
+                        take(body)
+                    elif (path, status) == ("/metrics", 404):
+                        self._set_cores(frozenset())
+                except (OSError, ValueError, RecursionError) as error:
+                    logger.debug("cannot read %s of %s: %s", path, self.engine, error)
 
     def _take_models(self, body: bytes) -> None:
-        self._engine.models = [model.id for model in msgspec.json.decode(body, type=_Models).data]
+        self.engine.models = [model.id for model in msgspec.json.decode(body, type=_Models).data]
 
     def _take_metrics(self, body: bytes) -> None:
         earlier, reading = self._reading, Reading.parse(body.decode(errors="replace"))
         self._reading = reading
-        self._engine.held_blocks, self._engine.cache_usage = (
-            reading.held_blocks,
-            reading.cache_usage,
-        )
+        self.engine.held_blocks, self.engine.cache_usage = reading.held_blocks, reading.cache_usage
+        self._set_cores(frozenset(reading.status_ports))
         if earlier is not None:
-            self._on_pulls(self._engine, reading.since(earlier))
+            self._on_pulls(self.engine, reading.since(earlier))
 
-    async def _get(self, path: str) -> tuple[int, bytes]:
-        url, body = self._engine.url + path, bytearray()
-        async with (
-            asyncio.timeout(self._probing.timeout_s),
-            self._session.get(url, headers=self._headers, allow_redirects=False) as response,
-        ):
-            while len(body) < _MAX_REPLY_BYTES and (more := await response.content.readany()):
-                body += more
-            return response.status, bytes(body)
+    def _set_cores(self, addresses: frozenset[Endpoint]) -> None:
+        if gone := self._cores.keys() - addresses:
+            for address in gone:
+                self._cores.pop(address)[1].cancel()
+            if not self._cores:
+                self.abandoned.clear()  # The offers have ended with that life.
+        if self._secret is not None:
+            for address in addresses - self._cores.keys():
+                core = Core(self.engine, address, self._secret, self._probing)
+                self._cores[address] = core, self._tasks.create_task(core.run())
+
+    def _cancel_handoff(self, handoff: str) -> None:
+        for core in self.cores:
+            # Notices to a silent sender would only pile up.
+            if self._secret and core.in_touch and core.card and core.card.senders:
+                ticket = Ticket(handoff, core.card.senders, core.card.lease_s)
+                self._cancel(self._secret.signer.sign(ticket))

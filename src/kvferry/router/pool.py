@@ -36,6 +36,7 @@ class Engine:
         self.requests = 0
         self.failures = 0
         self.falls = 0  # How often it went from ready to not ready.
+        self.trouble = ""  # Why it last did.
         self.last_turn = 0
         self._failed_at_s = -math.inf
         self._legs: set[asyncio.Timeout] = set()
@@ -65,8 +66,13 @@ class Engine:
     def mark_down(self, reason: str) -> None:
         if self.state == "ready":
             self.on_fault(self, f"is down: {reason}")
-            self.state = "down"
+            self.state, self.trouble = "down", reason
             self.falls += 1
+
+    def mark_dead(self, reason: str) -> None:
+        """Down, and known not to be merely slow, so that its requests had better move."""
+        self.mark_down(reason)
+        self.cut_legs()
 
     def count_failure(self, reason: str) -> None:
         self.on_fault(self, f"failed a request: {reason}")

@@ -6,6 +6,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Self
 
+import msgspec
+
+from kvferry.protocol.heartbeats import is_host
+from kvferry.protocol.tickets import Endpoint
+
 _SAMPLE = re.compile(
     r"^(kvferry_pulls_total|kvferry_pull_seconds_sum|kvferry_held_blocks|vllm:kv_cache_usage_perc)"
     r"(\{.*\})? (\S+)$",
@@ -13,6 +18,9 @@ _SAMPLE = re.compile(
 )
 _OUTCOME = re.compile(r'[{,]outcome="([a-z_]{1,32})"')
 _MAX_OUTCOMES = 64
+_STATUS = re.compile(r"^kvferry_status_info(\{.*\}) ", re.MULTILINE)
+_STATUS_LABEL = re.compile(r'[{,]status_(host|port|epoch)="([^"]{1,255})"')
+MAX_CORES = 256
 
 
 @dataclass
@@ -21,6 +29,7 @@ class Reading:
     pull_seconds: float = 0.0
     held_blocks: int | None = None
     cache_usage: float | None = None
+    status_ports: set[Endpoint] = field(default_factory=set)
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -37,9 +46,21 @@ class Reading:
                 reading.cache_usage = max(reading.cache_usage or 0, value)
             elif (outcome := _OUTCOME.search(labels)) and len(reading.pulls) < _MAX_OUTCOMES:
                 reading.pulls[outcome[1]] += int(value)
+        for labels in _STATUS.findall(text)[:MAX_CORES]:
+            if address := _status_address(dict(_STATUS_LABEL.findall(labels))):
+                reading.status_ports.add(address)
         return reading
 
     def since(self, earlier: "Reading") -> "Reading":
         if earlier.pulls - self.pulls:  # A counter went down, so the engine has restarted.
             return self
         return Reading(self.pulls - earlier.pulls, max(self.pull_seconds - earlier.pull_seconds, 0))
+
+
+def _status_address(labels: dict[str, str]) -> Endpoint | None:
+    fields = [labels.get(name) for name in ("host", "port", "epoch")]
+    try:
+        address = msgspec.convert(fields, Endpoint, strict=False)
+    except msgspec.ValidationError:
+        return None
+    return address if is_host(address.host) else None

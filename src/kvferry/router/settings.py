@@ -18,6 +18,8 @@ class Settings:
     resume: bool = True
     max_attempts: int = 5  # In a row, with no new token.
     engine_wait_s: float = 60.0  # For a request that lost its engine, when no other is ready.
+    retry_faults: bool = False
+    loopback_only: bool = False  # The secret is the key file's, so nothing else may be dialled.
 
     def __post_init__(self) -> None:
         if self.policy not in POLICIES:

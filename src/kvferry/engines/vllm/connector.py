@@ -44,7 +44,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         if self._vllm_config.parallel_config.enable_fault_tolerance:
-            faults.watch(gpu_block_pool, self._scheduler.imports.on_engine_fault)
+            faults.watch(gpu_block_pool, self._scheduler.on_engine_fault)
 
     def get_finished_count(self) -> int:
         # Ranks only echo a verdict, so one is enough. A count of more would be left uneven by a
@@ -56,6 +56,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.imports.on_new_request(request)
+        if not request.resumable:  # which may wait for its client, with no step due
+            self._scheduler.vitals.progress.on_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -76,6 +78,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
+        self._scheduler.vitals.progress.on_finished(request)
         self._scheduler.imports.on_finished(request)
         return self._scheduler.exports.on_finished(request, list(block_ids))
 

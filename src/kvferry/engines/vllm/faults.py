@@ -7,6 +7,7 @@ go first. The engine's loop has stopped by then, and a healthy step pays nothing
 
 import functools
 import logging
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,7 @@ def _wrap_sentinel() -> None:
         scheduler = sentinel.engine.scheduler
         if on_fault := _watchers.get(scheduler.kv_cache_manager.block_pool):
             _end_if_replies_are_unread(sentinel.engine.model_executor, error)
+            _end_if_scheduler_raised(scheduler, error)
             _empty_prefix_cache(scheduler)
             _pass_lost_steps(scheduler)
             on_fault()
@@ -62,6 +64,15 @@ def _end_if_replies_are_unread(executor: Any, error: Exception) -> None:
         raise KVFerryError(
             "this engine must be restarted: vLLM may have left a worker's reply unread, "
             "and after a retry would take it for the reply to another step"
+        ) from error
+
+
+def _end_if_scheduler_raised(scheduler: Any, error: Exception) -> None:
+    """Its tables, and ours, may be half updated. So whatever parks is safe for a `retry`."""
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(frame.f_locals.get("self") is scheduler for frame, _ in frames):
+        raise KVFerryError(
+            "this engine must be restarted: its scheduler raised in the middle of an update"
         ) from error
 
 

@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 
 from kvferry.protocol.ledger import OK
 from kvferry.protocol.offers import Ending
+from kvferry.protocol.tickets import Endpoint
 from kvferry.transport import TRANSPORTS
 
 # name -> help, label, and the label's values that are shown from the start
@@ -39,6 +40,9 @@ class Stats(KVConnectorStats):
     def set_held_blocks(self, count: int) -> None:
         self.data["held_blocks"] = count
 
+    def set_status_address(self, address: Endpoint) -> None:
+        self.data["status"] = [address.host, address.port, address.epoch]
+
     def reset(self) -> None:
         self.data.clear()
 
@@ -64,6 +68,8 @@ class Stats(KVConnectorStats):
             summary["mean pull ms"] = round(1000 * sum(seconds) / len(seconds), 2)
         if "held_blocks" in self.data:
             summary["held_blocks"] = self.data["held_blocks"]
+        if "status" in self.data:
+            summary["status port"] = self.data["status"][1]
         return summary
 
 
@@ -94,6 +100,12 @@ class PromMetrics(KVConnectorPromMetrics):
             labelnames=labels,
             multiprocess_mode="mostrecent",
         )
+        self._status = kinds[prometheus_client.Gauge](
+            name="kvferry_status_info",
+            documentation="Where a router can ask how this engine's core is.",
+            labelnames=[*labels, "status_host", "status_port", "status_epoch"],
+            multiprocess_mode="mostrecent",
+        )
         zeros = {name: dict.fromkeys(values, 0) for name, (_, _, values) in _COUNTERS.items()}
         for engine in engines:
             self.observe({**zeros, "held_blocks": 0}, engine)
@@ -108,6 +120,8 @@ class PromMetrics(KVConnectorPromMetrics):
             histogram.observe(seconds)
         if "held_blocks" in transfer_stats_data:
             self._held.labels(*engine).set(transfer_stats_data["held_blocks"])
+        if "status" in transfer_stats_data:
+            self._status.labels(*engine, *transfer_stats_data["status"]).set(1)
 
 
 def _some(label: str) -> list[str]:

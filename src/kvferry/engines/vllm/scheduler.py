@@ -11,6 +11,7 @@ from kvferry.engines.vllm.metadata import Orders, Reports
 from kvferry.engines.vllm.metrics import Stats
 from kvferry.engines.vllm.settings import Settings
 from kvferry.engines.vllm.shared import Shared
+from kvferry.engines.vllm.vitals import Vitals
 from kvferry.protocol.coordinator import Announce
 
 
@@ -21,16 +22,27 @@ class SchedulerSide:
         self.exports = Exports(self._shared)
         self.imports = Imports(self._shared)
         self._pulse = start_heartbeats(config, settings, self._shared.secret, get_ip)
+        self.vitals = Vitals(self._shared, lambda: self.exports.senders, get_ip)
+        # Only a step's statistics reach the HTTP server, so an idle engine takes one for this.
+        self._unpublished = self.vitals.address is not None
+        if self.vitals.address is not None:
+            self._shared.stats.set_status_address(self.vitals.address)
 
     def close(self) -> None:
+        self.vitals.close()
         if self._pulse is not None:
             self._pulse.stop()
 
     @property
     def needs_steps(self) -> bool:
-        return self.coordinator.needs_steps or bool(self.imports.failed)
+        return self.coordinator.needs_steps or bool(self.imports.failed) or self._unpublished
+
+    def on_engine_fault(self) -> None:
+        self.imports.on_engine_fault()
+        self.vitals.on_fault()
 
     def orders(self, step: Any) -> Orders:
+        self.vitals.progress.on_step_begun()
         exports, running = self.coordinator.unfilled(), step.num_scheduled_tokens
         written = [job for request, job in exports.items() if request.request_id in running]
         return Orders(self.coordinator.orders(), set(self.imports.failed), written)
@@ -57,6 +69,9 @@ class SchedulerSide:
         output.finished_recving, output.finished_sending = received or None, sent or None
 
     def take_stats(self) -> Stats | None:
+        """The one hook that vLLM calls at the end of every step."""
+        self.vitals.progress.on_step_ended()
+        self._unpublished = False
         if self._shared.stats.is_empty():
             return None
         stats, self._shared.stats = self._shared.stats, Stats()

@@ -37,7 +37,9 @@ function showTotals(status) {
   const ready = `${inState("ready")} of ${status.engines.length}`;
   write(byId("ready"), ready, inState("down") ? "bad" : "");
   for (const name of ["in_flight", "requests", "handoffs"]) write(byId(name), count(status[name]));
-  write(byId("retries"), count(status.retries), status.retries ? "warn" : "");
+  for (const name of ["retries", "resumes"]) {
+    write(byId(name), count(status[name]), status[name] ? "warn" : "");
+  }
   write(byId("errors"), count(status.errors), status.errors ? "bad" : "");
 }
 
