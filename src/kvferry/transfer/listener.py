@@ -23,14 +23,21 @@ class Listener:
     """`serve` runs a connection, and calls its second argument once the peer is known."""
 
     def __init__(
-        self, host: str, port: int, serve: Callable[[Channel, Callable[[], None]], None]
+        self,
+        host: str,
+        port: int,
+        serve: Callable[[Channel, Callable[[], None]], None],
+        allow_wildcard: bool = False,
     ) -> None:
         if not isinstance(port, int) or not 0 <= port <= 65535:
             raise ConfigError(f"port must be an integer from 0 to 65535, not {port!r}")
         try:
             family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            if ipaddress.ip_address(address[0]).is_unspecified:
-                raise OSError("the address goes into tickets, so it must be one address, not all")
+            if ipaddress.ip_address(address[0]).is_unspecified and not allow_wildcard:
+                raise OSError(
+                    "the address goes into tickets, so it must be one address, not all, "
+                    "unless there is an advertised_host"
+                )
             self._socket = socket.create_server(address[:2], family=family, backlog=1024)
         except (OSError, UnicodeError, TypeError) as error:
             raise ConfigError(f"cannot listen on {host!r}, port {port}: {error}") from error

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from kvferry.errors import ConfigError, UsageError
 from kvferry.layout import Blocks, Cache
+from kvferry.protocol.heartbeats import is_host
 from kvferry.protocol.ids import is_id, new_id
 from kvferry.protocol.offers import Action, Ending, Free, Interrupt, OfferTable
 from kvferry.protocol.tickets import Endpoint, Ticket
@@ -17,7 +18,7 @@ from kvferry.transfer.driver import Driver, Later
 from kvferry.transfer.listener import Listener
 from kvferry.transfer.memory import Fences, memory_of
 from kvferry.transfer.quiet import Quiet
-from kvferry.transfer.secret import VARIABLE, load_secret
+from kvferry.transfer.secret import VARIABLE, Secret, load_secret
 from kvferry.transfer.session import Session, Source
 
 
@@ -58,6 +59,8 @@ class Sender:
         secret: str | bytes | None = None,
         host: str = "127.0.0.1",
         port: int = 0,
+        advertised_host: str | None = None,
+        advertised_port: int | None = None,
         lease_s: float = arguments.LEASE_S,
         max_hold_s: float = arguments.MAX_HOLD_S,
         groups: Sequence[Sequence[str]] | None = None,
@@ -71,10 +74,14 @@ class Sender:
             self._lease_s, arguments.check_seconds("max_hold_s", max_hold_s, ConfigError)
         )
         self._secret = load_secret(secret)
-        if not self._secret.permits(host) and host not in ("0.0.0.0", "::"):  # refused below
-            raise ConfigError(f"listening on {host!r} needs a secret: set {VARIABLE}")
-        self._listener = Listener(host, port, self._serve)
-        self.endpoint = Endpoint(self._listener.address, self._listener.port, new_id())
+        _check_hosts(host, advertised_host, self._secret)
+        _check_advertised_port(advertised_port, port)
+        self._listener = Listener(host, port, self._serve, advertised_host is not None)
+        self.endpoint = Endpoint(
+            advertised_host or self._listener.address,
+            advertised_port or self._listener.port,
+            new_id(),
+        )
         self._drained = threading.Event()
         self._table: OfferTable[Offer, Session] = OfferTable(self._lease_s, max_hold_s)
         self._driver = Driver(self._table, self._act, "kvferry-leases")
@@ -182,6 +189,31 @@ class Sender:
     def _note_if_drained(self) -> None:
         if self._table.closed and not self._table.holds_blocks:
             self._drained.set()
+
+
+def _check_hosts(host: str, advertised: str | None, secret: Secret) -> None:
+    refused_anyway = advertised is None and host in ("0.0.0.0", "::")  # by the listener
+    if not secret.permits(host) and not refused_anyway:
+        raise ConfigError(f"listening on {host!r} needs a secret: set {VARIABLE}")
+    if advertised is None:
+        return
+    if not isinstance(advertised, str) or not is_host(advertised):
+        raise ConfigError(
+            f"advertised_host must be a name or one address, without a port, not {advertised!r:.80}"
+        )
+    if not secret.permits(advertised):
+        raise ConfigError(f"advertising {advertised!r} needs a secret: set {VARIABLE}")
+
+
+def _check_advertised_port(advertised: int | None, port: int) -> None:
+    if advertised is None:
+        return
+    if type(advertised) is not int or not 1 <= advertised <= 65535:
+        raise ConfigError(
+            f"advertised_port must be an integer from 1 to 65535, not {advertised!r:.80}"
+        )
+    if not port:
+        raise ConfigError("advertised_port needs a fixed port, to which it can be forwarded")
 
 
 def _check_handoff(handoff: object) -> str:

@@ -27,7 +27,8 @@ class WorkerSide:
         roles, rank = config.kv_transfer_config, cache["traits"]["tensor_parallel_rank"]
         sender = receiver = None
         if roles.is_kv_producer:
-            sender = Sender(**cache, host=_host(settings), lease_s=settings.lease_s)
+            address = _address(settings, config.parallel_config, rank)
+            sender = Sender(**cache, **address, lease_s=settings.lease_s)
             logger.info("rank %d serves its offers at %s", rank, sender.endpoint)
         if roles.is_kv_consumer:
             receiver = Receiver(**cache, transport=settings.transport, rank=rank)
@@ -63,6 +64,18 @@ class WorkerSide:
 def _device(settings: Settings) -> str | None:
     kind: str = current_platform.device_type
     return None if kind == "cpu" and not settings.force_device_path else kind
+
+
+def _address(settings: Settings, parallel: Any, rank: int) -> dict[str, Any]:
+    """All ranks get the same settings, so each counts on from the ports that are named there."""
+    # Not `data_parallel_rank`, which vLLM sets to 0 in every engine of a dense model.
+    offset = parallel.data_parallel_index * parallel.tensor_parallel_size + rank
+    return {
+        "host": _host(settings),
+        "port": settings.port + offset if settings.port else 0,
+        "advertised_host": settings.advertised_host,
+        "advertised_port": settings.advertised_port and settings.advertised_port + offset,
+    }
 
 
 def _host(settings: Settings) -> str:
