@@ -5,6 +5,7 @@
 # make simulate   a million simulated handoffs
 # make fuzz       a coverage-guided run over the parsers
 # make bench      compare with NIXL and vllm-router
+# make chaos      break a real fleet under load, and check every answer
 #
 # PYTHON       makes the environment; 3.11 or newer
 # VENV         where the environment is; a vLLM that it already has is kept
@@ -30,7 +31,7 @@ NEWEST_VLLM_DIR := $(abspath $(VENV))/vllm-$(NEWEST_VLLM)
 PYTEST_ON_NEWEST_VLLM := PYTHONPATH=$(NEWEST_VLLM_DIR) $(BIN)/pytest --expect-vllm=$(NEWEST_VLLM) \
 	tests/scheduler tests/rigs/test_scheduler_rig.py
 
-.PHONY: setup demo lint test test-newest-vllm test-slow test-gpu simulate fuzz bench
+.PHONY: setup demo lint test test-newest-vllm test-slow test-gpu simulate fuzz bench chaos
 .NOTPARALLEL:
 
 setup: $(DONE)/engine $(DONE)/project
@@ -72,6 +73,9 @@ bench: setup $(DONE)/dev $(DONE)/bench
 	$(BIN)/python -m benchmarks.first_token
 	$(BIN)/python -m benchmarks.device --device cpu
 	$(BIN)/python -m benchmarks.router
+
+chaos: setup
+	@exec $(BIN)/kvferry bench --chaos
 
 $(DONE)/venv:
 	@scripts/check-machine $(if $(wildcard $(BIN)/pip),$(BIN)/python,$(PYTHON))

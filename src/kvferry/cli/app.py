@@ -11,6 +11,7 @@ import typer
 
 from kvferry import launch
 from kvferry.cli.argv import repeat_list_flags, split_engine_flags
+from kvferry.cli.bench import bench
 from kvferry.cli.control import drain, role
 from kvferry.cli.options import HOST, PORT, ROUTER_URL, ApiKey, Host, Port, RouterUrl
 from kvferry.cli.router import router
@@ -93,6 +94,7 @@ def up(
 app.command()(router)
 app.command()(drain)
 app.command()(role)
+app.command()(bench)
 
 
 @app.command()

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 _LIST_FLAGS = ("--prefill", "--decode")
+_START_ENGINES = ("up", "bench")
 
 
 def split_engine_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Split `up` at `--`. Without a model before it, typer would take the first flag for one."""
+    """Split at `--`. Without a model before it, typer would take the first flag for one."""
     words = list(argv)
-    if words[:1] != ["up"] or "--" not in words:
+    if "--" not in words or words[0] not in _START_ENGINES:
         return words, []
     at = words.index("--")
     return words[:at], words[at + 1 :]

@@ -1,0 +1,88 @@
+"""The verdict and the figures, from made-up observations."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from kvferry.bench.conductor import Strike
+from kvferry.bench.load import Result
+from kvferry.bench.readings import Handoffs, Reading
+from kvferry.bench.report import Observed, Pauses, make_report
+from kvferry.bench.table import render
+
+GOOD = Observed(
+    seconds=60,
+    results=[Result("right", True, 0, 1, 0.1)],
+    strikes=[Strike("corrupt", "handoff", 30, 30)],
+    handoffs=Handoffs(Counter(ok=9, unneeded=20, checksum=1), Counter(pulled=9), 1000),
+    relayed_bytes=1200,
+    retries=0,
+    resumes=0,
+    last_readings={"prefill-0": Reading()},
+    crashes={"prefill-0": 0},
+)
+METRICS = """\
+kvferry_held_blocks{engine="0"} 2.0
+kvferry_held_blocks{engine="1"} 1.0
+vllm:kv_cache_usage_perc{engine="0"} 0.25
+kvferry_pulls_total{engine="0",outcome="ok"} 4.0
+kvferry_pulls_created{engine="0",outcome="ok"} 1.7e+09
+kvferry_offers_total{engine="0",outcome="expired"} 1.0
+kvferry_pulled_bytes_total{engine="0",transport="tcp"} 1.2e+06
+"""
+
+
+def test_a_good_run_passes():
+    report = make_report(GOOD)
+    assert report.passed and report.failed_pulls == {"checksum": 1}
+    assert render(report).endswith("\nPASSED")
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"results": [Result("wrong", False, 0, 1, 1)]}, "1 wrong"),
+        ({"results": [Result("failed", True, 0, 1, 1)]}, "1 failed"),
+        ({"last_readings": {"p": Reading(held_blocks=2)}}, "p still holds 2 blocks"),
+        ({"last_readings": {"p": Reading(cache_usage=0.01)}}, "p still uses 1.00% of its cache"),
+        ({"last_readings": {"p": None}}, "p did not come back"),
+        ({"crashes": {"p": 1}}, "p ended by itself"),
+        ({"problems": ["fault 1 was not applied"]}, "fault 1 was not applied"),
+        ({"handoffs": Handoffs(Counter(checksum=1))}, "no handoff moved any bytes"),
+        ({"handoffs": Handoffs(Counter(ok=1, checksum=2), Counter(), 9)}, "most pulls failed"),
+        ({"handoffs": Handoffs(Counter(ok=9), Counter(), 9)}, "1 transfers were corrupted, but 0"),
+        ({"relayed_bytes": 999}, "engines pulled 1000 bytes, but the proxy saw 999"),
+    ],
+)
+def test_one_problem_fails_it(change, problem):
+    report = make_report(replace(GOOD, **change))
+    assert not report.passed and len(report.problems) == 1
+    assert f"\nFAILED: {problem}" in render(report)
+
+
+def test_a_pause_counts_for_the_fault_that_its_stream_met():
+    strikes = [Strike("kill", "p", 10, 11, 1), Strike("freeze", "d", 20, 28, None)]
+    results = [
+        *(Result("right", True, 0, 9, n / 1000) for n in range(1, 201)),
+        Result("right", True, 9, 12, 2),
+        Result("right", True, 10.5, 14, 3),
+        Result("right", True, 11.5, 14, 0.05),
+        Result("right", False, 9, 19, 10),
+    ]
+    report = make_report(replace(GOOD, strikes=strikes, results=results))
+    assert report.by_fault["none"].pauses == Pauses(0.1, 0.198, 0.2)
+    assert [line.split() for line in render(report).splitlines()[-4:-2]] == [
+        ["kill", "1", "1.00", "s", "2", "2.50", "s", "3.00", "s", "3.00", "s"],
+        ["freeze", "1", "1", "never", "0", "-", "-", "-"],
+    ]
+
+
+def test_metrics_are_added_over_ranks():
+    handoffs = Handoffs(Counter(ok=4), Counter(expired=1), 1_200_000)
+    assert Reading.parse(METRICS) == Reading(handoffs, held_blocks=3, cache_usage=0.25)
+
+
+def test_a_missing_gauge_is_not_an_empty_cache():
+    with pytest.raises(ValueError, match="no kvferry_held_blocks"):
+        Reading.parse(METRICS.replace("held_blocks", "other"))
