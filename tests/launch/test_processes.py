@@ -1,5 +1,6 @@
 """`kvferry up` as a supervisor, over engines that start at once and misbehave on order."""
 
+import asyncio
 import os
 import pty
 import signal
@@ -14,6 +15,7 @@ from kvferry.launch.plan import EnginePlan
 from kvferry.launch.supervisor import EngineFailed, Restarts, Supervisor
 from tests.launch.command import Command
 from tests.rigs.waiting import wait_until
+from tests.router.stubs import until
 
 
 def logs(tmp_path):
@@ -87,6 +89,26 @@ async def test_restarts_back_off_and_end(fake_vllm, tmp_path, monkeypatch, capsy
     supervisor.close()
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[-2] for line in lines if "restarting" in line] == ["0.01", "0.02", "0.03"]
+
+
+async def test_an_engine_that_stays_out_is_restarted(fake_vllm, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    plan = EnginePlan("decode-0", "decode", [], os.environ | fake_vllm)
+    restarts = Restarts(first_delay_s=0.01, max_out_s=0.5)
+    supervisor = Supervisor(plan, tmp_path, Display(sys.stdout), restarts)
+    engine, run = supervisor.engine, asyncio.create_task(supervisor.run())
+    try:
+        engine.mark_ready()
+        await supervisor.started.wait()
+        first = supervisor._keeper
+        engine.mark_dead("its core is silent")
+        await until(lambda: supervisor._keeper not in (None, first))
+        assert first.returncode is not None
+        assert "was out for 0.5 s (its core is silent); restarting" in capsys.readouterr().out
+    finally:
+        run.cancel()
+        await asyncio.gather(run, return_exceptions=True)
+        supervisor.close()
 
 
 def test_a_busy_port_is_reported_before_any_engine_starts(up, fake_vllm, tmp_path):

@@ -17,5 +17,5 @@ MESSAGES = [
     m.Release(ID, b"binding", ID, True),
     m.Cancel(ID),
     m.Probe(),
-    m.Card(TICKET.senders, 30.0, 120.0, 0.5, True, 2, m.Membership("host:1", 1, 2)),
+    m.Card(TICKET.senders, 30.0, 120.0, 0.5, True, 2, True, m.Membership("host:1", 1, 2)),
 ]

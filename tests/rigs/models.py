@@ -56,6 +56,12 @@ _KINDS = {
         "mamba_d_state": 16,
         "mamba_chunk_size": 64,
     },
+    "moe": {
+        "architectures": ["MixtralForCausalLM"],
+        "model_type": "mixtral",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
     "mla": {
         "architectures": ["DeepseekV2ForCausalLM"],
         "model_type": "deepseek_v2",
@@ -104,7 +110,7 @@ class Models:
         return folder
 
     def without_weights(self, kind: str) -> Path:
-        """A "swa", "mamba" or "mla" model. A real engine needs `--load-format dummy` for it."""
+        """A "swa", "mamba", "moe" or "mla" model. A real engine needs `--load-format dummy`."""
         folder = self._root / kind
         if not folder.exists():
             _write_config(folder, kind)

@@ -116,11 +116,11 @@ class Stub:
         self.headers.append(request.headers)
         self.active += 1
         try:
-            return await (self.script.popleft() if self.script else self._behave)(request)
+            return await (self.script.popleft() if self.script else self.behave)(request)
         finally:
             self.active -= 1
 
-    async def _behave(self, request):
+    async def behave(self, request):
         body = await request.json()
         if body.get("stream"):
             return await stream(ROLE, TOKEN, DONE)(request)
@@ -135,8 +135,8 @@ class Rig(AsyncExitStack):
     async def start(
         self, prefill=1, decode=1, host="127.0.0.1", grace_s=0, probing=None, **settings
     ):
-        self.prefills = [await self._stub(host) for _ in range(prefill)]
-        self.decodes = [await self._stub(host) for _ in range(decode)]
+        self.prefills = [await self.add_stub(host) for _ in range(prefill)]
+        self.decodes = [await self.add_stub(host) for _ in range(decode)]
         self.prefill, self.decode = self.prefills[0], self.decodes[0]
         self.pool = Pool(
             [Engine(stub.url, "prefill") for stub in self.prefills]
@@ -154,7 +154,7 @@ class Rig(AsyncExitStack):
         self.http = await self.enter_async_context(session)
         await until(lambda: len(self.pool.ready()) == prefill + decode)
 
-    async def _stub(self, host):
+    async def add_stub(self, host="127.0.0.1"):
         stub = Stub(host)
         await stub.start()
         self.push_async_callback(stub.stop)

@@ -80,7 +80,7 @@ async def test_orders_need_the_secret_and_must_make_sense(rig, command, monkeypa
 
 async def test_an_engine_that_is_no_longer_listed_finishes_its_stream_and_is_forgotten(rig):
     await rig.start(probing=QUICK_PROBES)
-    guest, finish = await rig._stub("127.0.0.1"), asyncio.Event()
+    guest, finish = await rig.add_stub(), asyncio.Event()
     guest.script.append(stream(TOKEN, wait_for(finish), DONE))
     await rig.ask()
     rig.pool.sync("test", {guest.url: "decode", rig.decode.url: "decode"})

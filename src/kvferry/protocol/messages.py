@@ -136,6 +136,7 @@ class Card(_Message, frozen=True):
     step_s: Seconds = 0.0  # how long it has had work without ending a step
     stopped: bool = False  # whether another of the engine's processes is
     faults: Count = 0  # how many it has been repaired after
+    stopping: bool = False  # it finishes what it has, and takes nothing new
     membership: Membership | None = None  # only with fault tolerance
 
 

@@ -51,4 +51,4 @@ class Abandoned:
             later = asyncio.get_running_loop().call_later
             self._timers[handoff] = later(_GAPS_S[turn], self._send, handoff, turn + 1)
         else:
-            del self._timers[handoff]
+            self._timers.pop(handoff, None)

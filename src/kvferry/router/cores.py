@@ -60,6 +60,9 @@ class Core:
             return probing.reading_interval_s
         if card.step_s > card.step_timeout_s:
             self._condemn(f"no step has ended in {card.step_timeout_s:g} s (step_timeout_s)")
+        elif card.stopping:
+            self.trouble = "it was told to stop"
+            self._engine.mark_down(self.trouble)
         else:
             self.trouble = None
         return probing.core_interval_s

@@ -97,7 +97,8 @@ class Watch:
         if status != 200:
             engine.mark_down(f"/health answered {status}")
             return
-        if returning or engine.draining != engine.drained:
+        same_life = any(core.trouble and core.in_touch for core in self.cores)
+        if (returning and not same_life) or engine.draining != engine.drained:
             await self._read()  # Before it is ready: it may have come back with another model.
         elif self._reading_is_due():
             self._tasks.create_task(self._read())
@@ -149,11 +150,15 @@ class Watch:
             self._on_pulls(self.engine, reading.since(earlier))
 
     def _set_cores(self, addresses: frozenset[Endpoint]) -> None:
-        if gone := self._cores.keys() - addresses:
-            for address in gone:
-                self._cores.pop(address)[1].cancel()
-            if not self._cores:
-                self.abandoned.clear()  # The offers have ended with that life.
+        gone = self._cores.keys() - addresses
+        if addresses - self._cores.keys():
+            # Metrics that several processes share can go on naming a former life. A core that is
+            # begun anew has never answered, so its absence is not held against the engine.
+            gone |= {address for address, (core, _) in self._cores.items() if not core.in_touch}
+        for address in gone:
+            self._cores.pop(address)[1].cancel()
+        if gone and not self._cores:
+            self.abandoned.clear()  # The offers have ended with that life.
         if self._secret is not None:
             for address in addresses - self._cores.keys():
                 core = Core(self.engine, address, self._secret, self._probing)
