@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kvferry.engines.vllm import FORCING_PROCESSOR
 from kvferry.errors import ConfigError
 from kvferry.launch.flags import EngineFlags
 from kvferry.launch.machine import Machine, find_gpus
@@ -37,6 +38,21 @@ def test_cpu_defaults():
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"transport": "tcp", "host": "127.0.0.1"},
     }
+
+
+@pytest.mark.parametrize(
+    ("engines", "processors"),
+    [
+        (plan(), [FORCING_PROCESSOR]),
+        (plan("--logits_processors", "a:A", "b:B"), ["a:A", "b:B", FORCING_PROCESSOR]),
+        (plan(f"--logits-processors={FORCING_PROCESSOR}"), [FORCING_PROCESSOR]),
+        (plan("-sc.method=ngram"), []),
+        (plan("--logits-processors", "a:A", resume=False), ["a:A"]),
+        (plan(machine=Machine(cores=8, takes_processors=False)), []),
+    ],
+)
+def test_the_forcing_processor_is_passed_where_an_engine_takes_it(engines, processors):
+    assert EngineFlags(engines[0].flags[1:]).values("--logits-processors") == processors
 
 
 def test_the_users_environment_wins():

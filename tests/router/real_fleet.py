@@ -6,11 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import anthropic
 import httpx
 import openai
 
+from kvferry.engines.vllm import FORCING_PROCESSOR
 from tests.launch.command import Command
 from tests.rigs.engine import Engine
 from tests.rigs.handoffs import connector
@@ -31,6 +33,7 @@ _TEMPLATE = (
 )
 _FLAGS = (
     *("--served-model-name", "tiny", "--enable-prompt-tokens-details"),
+    *("--logits-processors", FORCING_PROCESSOR),
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"),
     *("--default-chat-template-kwargs", '{"enable_thinking": false}'),
     # By default it is a hash of the engine's settings, and having a connector is one of them.
@@ -62,6 +65,7 @@ class Fleet:
     prefill: Engine
     decode: Engine
     plain: Engine
+    start_another: Callable[[], Engine]
     routed: Clients
     direct: Clients
 
@@ -108,7 +112,9 @@ def running_fleet(engines, models, folder):
             stack.callback(engine.kill)
         prefill, decode, plain = (engine.wait_ready() for engine in started)
         router = stack.enter_context(router_before(prefill.url, decode.url, folder))
-        yield Fleet(prefill, decode, plain, Clients(router.url, stack), Clients(plain.url, stack))
+        another = partial(engines.start, model, *flags, kv=kv, env=_ENV)
+        clients = Clients(router.url, stack), Clients(plain.url, stack)
+        yield Fleet(prefill, decode, plain, another, *clients)
 
 
 def _with_thinking(model, folder):

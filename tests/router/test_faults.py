@@ -6,7 +6,6 @@ import json
 
 import pytest
 
-from kvferry.router.dispatch import MAX_ATTEMPTS
 from kvferry.router.health import Probing
 from tests.router.stubs import (
     ABORT,
@@ -25,6 +24,7 @@ from tests.router.stubs import (
 
 # So that a request, and not a probe, is the first to meet a dead engine.
 ONE_PROBE = Probing(ready_interval_s=3600)
+MARK = {"return_token_ids": True}
 BROKEN = answer(500, {"error": {"message": "at http://10.1.2.3:8100", "code": 500}})
 ABORTED = answer(200, {"choices": [{"text": "", "finish_reason": "abort"}]})
 ERROR_EVENT = b'data: {"error":{"message":"boom","code":500}}\n\n'
@@ -60,7 +60,7 @@ async def test_with_one_role_gone_the_other_does_it_all(rig, dead, alive):
     await rig.start(probing=ONE_PROBE)
     await getattr(rig, dead).stop()
     assert await rig.ask(stream=True) == (200, ROLE + TOKEN + DONE)
-    assert getattr(rig, alive).bodies[-1] == {"prompt": "a", "stream": True}
+    assert getattr(rig, alive).bodies[-1] == {"prompt": "a", "stream": True} | MARK
     assert rig.cancelled == rig.prefill.tickets
     assert [engine.role for engine in rig.pool.ready()] == [alive]
     assert (await rig.get("/health"))[0] == (await rig.get("/v1/models"))[0] == 200
@@ -86,13 +86,13 @@ async def test_one_dropped_connection_costs_neither_the_engine_nor_the_handoff(r
 
 
 async def test_retries_have_a_budget_and_the_error_names_no_address(rig):
-    await rig.start(decode=MAX_ATTEMPTS + 2)
+    await rig.start(decode=4, max_attempts=2)
     for stub in rig.decodes:
         stub.script.append(BROKEN)
     status, body = await rig.ask()
     assert (status, json.loads(body)["error"]["code"]) == (502, "engine_failed")
     assert b"10.1.2.3" not in body and b"127.0.0.1" not in body
-    assert sum(len(stub.bodies) for stub in rig.decodes) == MAX_ATTEMPTS
+    assert sum(len(stub.bodies) for stub in rig.decodes) == 2
     assert rig.cancelled == rig.prefill.tickets
 
 
@@ -149,8 +149,8 @@ async def test_a_refusal_is_that_of_the_clients_own_body(rig, role):
     [(), (drop,), (TOKEN[:25], drop), (ABORT, DONE), (ERROR_EVENT, DONE)],
     ids=["ends early", "cut", "cut in an event", "aborted", "engine's error"],
 )
-async def test_a_broken_stream_ends_with_an_error_event(rig, ending):
-    await rig.start()
+async def test_without_resuming_a_broken_stream_ends_with_an_error_event(rig, ending):
+    await rig.start(resume=False)
     seen = asyncio.Event()
     rig.decode.script.append(stream(TOKEN, wait_for(seen), *ending))
     async with rig.http.post(CHAT, json={"stream": True}) as response:
@@ -222,9 +222,9 @@ async def test_odd_http_from_an_engine(rig, reply, status):
         request.transport.write(reply)
         await drop(request)
 
-    await rig.start()
+    await rig.start(max_attempts=2)
     for stub in (rig.prefill, rig.decode):
-        stub.script.extend([raw] * 4)
+        stub.script.extend([raw] * 2)
     assert (await rig.ask(prompt_logprobs=1))[0] == status
 
 

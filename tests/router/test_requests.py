@@ -38,7 +38,7 @@ async def test_prefill_is_asked_for_one_unstreamed_token_and_decode_for_the_rest
         {"max_completion_tokens": 1} if path == CHAT else {}
     )
     ticket = {"do_remote_prefill": True, "ticket": rig.prefill.tickets[0]}
-    assert second == kept | changed | {"kv_transfer_params": ticket}
+    assert second == kept | changed | {"kv_transfer_params": ticket, "return_token_ids": True}
     assert rig.cancelled == []
 
 

@@ -14,6 +14,7 @@ _ALIASES = {
     "-dp": "--data-parallel-size",
     "-dpl": "--data-parallel-size-local",
     "-pcp": "--prefill-context-parallel-size",
+    "-sc": "--speculative-config",
     "-cc": "--compilation-config",
     "--device-memory-utilization": "--gpu-memory-utilization",
 }
@@ -62,8 +63,12 @@ class EngineFlags:
 
     def value(self, name: str) -> str | None:
         """The first value of the flag's last use."""
-        values = [flag.values[0] for flag in self._flags if flag.name == name and flag.values]
-        return values[-1] if values else None
+        return next(iter(self.values(name)), None)
+
+    def values(self, name: str) -> list[str]:
+        """Those of the flag's last use."""
+        uses = [flag.values for flag in self._flags if flag.name == name and flag.values]
+        return uses[-1] if uses else []
 
     def count(self, name: str, default: int = 1) -> int:
         text = self.value(name)
@@ -81,8 +86,9 @@ class EngineFlags:
                 result = merged(result, _read_object(flag))
         return result
 
-    def words(self, without: str) -> list[str]:
-        return [word for flag in self._flags if flag.name != without for word in flag.words]
+    def words(self, *without: str) -> list[str]:
+        """All of them, but for those of the flags that are named."""
+        return [word for flag in self._flags if flag.name not in without for word in flag.words]
 
 
 def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

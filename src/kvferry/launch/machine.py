@@ -21,15 +21,19 @@ _NVIDIA_SMI_TIMEOUT_S = 30
 class Machine:
     cores: int
     gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them. None that vLLM cannot use.
+    takes_processors: bool = True  # Whether its vLLM loads logits processors on this hardware.
 
 
 def inspect_machine(env: Mapping[str, str]) -> Machine:
-    if importlib.util.find_spec("vllm") is None:
+    if (vllm := importlib.util.find_spec("vllm")) is None:
         raise ConfigError(
             f"vLLM is not installed for {sys.executable}. "
             "Install it beside kvferry: `pip install vllm`, or a CPU build if there is no GPU."
         )
-    return Machine(_count_cores(), () if _is_cpu_build(env) else find_gpus(env))
+    gpus = () if _is_cpu_build(env) else find_gpus(env)
+    # On a CPU only the older model runner does, and vLLM 0.35 no longer has it.
+    has_older_runner = (Path(vllm.origin or "").parent / "v1/sample/logits_processor").is_dir()
+    return Machine(_count_cores(), gpus, takes_processors=bool(gpus) or has_older_runner)
 
 
 def find_gpus(env: Mapping[str, str]) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvferry.engines.vllm import CONNECTOR_NAME
+from kvferry.engines.vllm import CONNECTOR_NAME, FORCING_PROCESSOR
 from kvferry.errors import ConfigError
 from kvferry.launch.flags import EngineFlags, merged
 from kvferry.launch.machine import Machine
@@ -17,6 +17,12 @@ ENGINE_HOST = "127.0.0.1"
 SHUTDOWN_TIMEOUT_S = 30
 
 _TRANSFER_FLAG = "--kv-transfer-config"
+_PROCESSORS_FLAG = "--logits-processors"
+# With any of these an engine may refuse to start if it is given a logits processor.
+_NO_PROCESSORS = (
+    *("--speculative-config", "--spec-method", "--spec-model", "--spec-tokens"),
+    *("--return-sampling-mask", "--runner", "--convert"),
+)
 _GPU_SHARE_FLAG = "--gpu-memory-utilization"
 _GPU_FRACTION = 0.9
 _CPU_CACHE_BYTES = 1 << 30
@@ -40,6 +46,7 @@ class Options:
     transport: str = "auto"
     log_dir: Path | None = None
     demo: bool = False
+    resume: bool = True
     engine_flags: Sequence[str] = ()
 
 
@@ -76,12 +83,12 @@ def plan_engines(options: Options, machine: Machine, env: Mapping[str, str]) -> 
     else:
         places = [_place_on_cpu(len(members), machine.cores, user, env)] * len(members)
     return [
-        EnginePlan(f"{role}-{index}", role, _flags(options, place, user), place.env, place.wave)
-        for (role, index), place in zip(members, places, strict=True)
+        EnginePlan(f"{role}-{i}", role, _flags(options, machine, spot, user), spot.env, spot.wave)
+        for (role, i), spot in zip(members, places, strict=True)
     ]
 
 
-def _flags(options: Options, place: _Place, user: EngineFlags) -> list[str]:
+def _flags(options: Options, machine: Machine, place: _Place, user: EngineFlags) -> list[str]:
     defaults: _Defaults = {
         "--model": options.model,
         "--shutdown-timeout": str(SHUTDOWN_TIMEOUT_S),
@@ -93,9 +100,19 @@ def _flags(options: Options, place: _Place, user: EngineFlags) -> list[str]:
         for name, value in defaults.items()
         if not user.has(name)
     ]
+    if processors := _processors(options, machine, user):
+        ours += [_PROCESSORS_FLAG, *processors]
     # The user's come later, so that they also win in a spelling that `has` does not know.
-    theirs = user.words(without=_TRANSFER_FLAG)
+    theirs = user.words(_TRANSFER_FLAG, _PROCESSORS_FLAG)
     return [*ours, *theirs, _TRANSFER_FLAG, _transfer_config(options.transport, user)]
+
+
+def _processors(options: Options, machine: Machine, user: EngineFlags) -> list[str]:
+    """Ours comes last, so that no other undoes it."""
+    given = user.values(_PROCESSORS_FLAG)
+    is_taken = machine.takes_processors and not any(map(user.has, _NO_PROCESSORS))
+    is_wanted = options.resume and FORCING_PROCESSOR not in given
+    return [*given, FORCING_PROCESSOR] if is_wanted and is_taken else given
 
 
 def _transfer_config(transport: str, user: EngineFlags) -> str:

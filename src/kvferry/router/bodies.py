@@ -4,9 +4,12 @@ Only the top level is parsed. Values stay raw bytes, so fields that we do not kn
 sent, and a long prompt is never turned into Python objects.
 """
 
+import copy
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Self
 
 import msgspec
@@ -17,6 +20,7 @@ from kvferry.router.errors import ApiError, LegFailed
 from kvferry.router.guards import MAX_DEPTH, is_too_deep
 
 _PARAMS = "kv_transfer_params"
+_CACHED = "remote_prefill_cached_tokens"
 _BYTES_PER_TOKEN = 4
 _TOKEN_IDS = re.compile(rb"\[[\s\[]*\d")
 _TOO_DEEP = f"The request body is nested too deeply: the limit is {MAX_DEPTH} levels."
@@ -35,6 +39,7 @@ _NOT_FOR_PREFILL = frozenset(
         "logprobs",
         "top_logprobs",
         "logprob_token_ids",
+        "return_token_ids",
     }
 )
 
@@ -43,7 +48,7 @@ _NOT_FOR_PREFILL = frozenset(
 class Offered:
     """What a prefill engine's reply says about its offer."""
 
-    params: Raw
+    params: Mapping[str, object]
     ticket: str | None
     usage: bytes
 
@@ -58,7 +63,22 @@ class Offered:
         if not values:
             return None
         ticket, usage = values.get("ticket"), bytes(fields.get("usage", b"null"))
-        return cls(params, ticket if isinstance(ticket, str) else None, usage)
+        return cls(values, ticket if isinstance(ticket, str) else None, usage)
+
+    def counted_as(self, first: Self) -> Self:
+        """A retry finds the cache that the first attempt left, which saved the client nothing."""
+        cached = {name: value for name, value in first.params.items() if name == _CACHED}
+        return replace(self, params={**self.params, **cached}, usage=first.usage)
+
+    @property
+    def prompt_details(self) -> dict[str, object]:
+        """What the `prompt_tokens_details` of a stream with this handoff would be."""
+        details: dict[str, object] = {}
+        with suppress(ValueError, TypeError, KeyError):
+            details.update(msgspec.json.decode(self.usage)["prompt_tokens_details"])
+        # Of a batch, the prefill's usage counts the last prompt, and a stream the first.
+        details["cached_tokens"] = self.params.get(_CACHED)
+        return {name: count for name, count in details.items() if count is not None}
 
 
 class Body:
@@ -66,24 +86,33 @@ class Body:
         self._dialect = dialect
         self._fields = _parse(data)
         self._fields.pop(_PARAMS, None)
+        self._params: Mapping[str, object] = {}  # Ours, for both legs.
         # vLLM merges `vllm_xargs` into the dictionary from which a connector reads its params.
-        extras = self._raw("vllm_xargs")
+        extras = self.raw("vllm_xargs")
         if extras.startswith(b"{"):
             kept = {name: value for name, value in _parse(extras).items() if name != _PARAMS}
             self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
 
-        model = self._raw("model")
+        model = self.raw("model")
         self.model: str | None = json.loads(model) if model.startswith(b'"') else None
         self.prompt = b"".join(self._fields.get(name, b"") for name in dialect.prompt_fields)
-        self.cache_scope = model + self._raw("cache_salt")
+        self.cache_scope = model + self.raw("cache_salt")
 
     @property
     def needs_one_engine(self) -> bool:
-        return self._dialect.needs_one_engine(self._raw)
+        return self._dialect.needs_one_engine(self.raw)
 
     @property
     def follows_a_response(self) -> bool:
-        return is_set(self._raw("previous_response_id"))
+        return self.has("previous_response_id")
+
+    @property
+    def streams(self) -> bool:
+        return self.raw("stream") == b"true"
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._fields
 
     @property
     def tokens(self) -> int:
@@ -96,16 +125,35 @@ class Body:
         fields: dict[str, object] = {
             name: value for name, value in self._fields.items() if name not in _NOT_FOR_PREFILL
         }
-        fields.update(self._dialect.prefill_fields(self._raw))
-        fields[_PARAMS] = {"do_remote_decode": True, "handoff": handoff}
+        fields.update(self._dialect.prefill_fields(self.raw))
+        fields[_PARAMS] = {"do_remote_decode": True, "handoff": handoff, **self._params}
         return msgspec.json.encode(fields)
 
     def for_decode(self, offered: Offered | None) -> bytes:
-        params = {} if offered is None else {_PARAMS: offered.params}
-        return msgspec.json.encode(self._fields | params)
+        params = {**(offered.params if offered else {}), **self._params}
+        return msgspec.json.encode(self._fields | ({_PARAMS: params} if params else {}))
 
-    def _raw(self, name: str) -> bytes:
+    def changed(
+        self, fields: Mapping[str, object], params: Mapping[str, object] | None = None
+    ) -> Self:
+        """A copy with other fields, and with these among its `kv_transfer_params`."""
+        other = copy.copy(self)
+        encoded = {name: Raw(msgspec.json.encode(value)) for name, value in fields.items()}
+        other._fields, other._params = self._fields | encoded, params or {}
+        return other
+
+    def raw(self, name: str) -> bytes:
         return bytes(self._fields.get(name, b"null"))
+
+    def has(self, name: str) -> bool:
+        return is_set(self.raw(name))
+
+    def integer(self, name: str) -> int | None:
+        """As vLLM reads it, which also takes `2.0` and `"2"`."""
+        try:
+            return msgspec.json.decode(self.raw(name), type=int, strict=False)
+        except ValueError:
+            return None
 
 
 def _parse(data: bytes) -> _Fields:

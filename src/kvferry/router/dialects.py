@@ -49,6 +49,10 @@ class Dialect:
     def has_error(self, data: bytes) -> bool:
         return False
 
+    def blames_client(self, data: bytes) -> bool:
+        """Whether the error in these events is one that any engine would give."""
+        return False
+
     def ends_stream(self, data: bytes) -> bool:
         return False
 
@@ -125,6 +129,10 @@ class Completions(Dialect):
 
     def has_error(self, data: bytes) -> bool:
         return b'data: {"error"' in data
+
+    def blames_client(self, data: bytes) -> bool:
+        errors = [chunk.error for chunk in events.decoded(data, _Chunk)]
+        return any(error and error.code in range(400, 500) for error in errors)
 
     def ends_stream(self, data: bytes) -> bool:
         return data.endswith(events.DONE)

@@ -1,36 +1,43 @@
 """One request's way through the fleet.
 
-An attempt is a prefill leg, if a handoff can serve the request, and then a leg that answers. Until
-the client has been sent a byte, a failed attempt is followed by a new one with a new handoff. An
-offer is cancelled unless the leg that was given its ticket ran to its end.
+An attempt is a prefill leg, if a handoff can serve the request, and then a leg that answers. A
+failed attempt is followed by a new one with a new handoff. Once a stream has begun, that takes a
+journal, which makes the new attempt go on where the client is. An offer is cancelled unless the leg
+that was given its ticket ran to its end.
 
 Only the client's own body can be refused. When an engine refuses one that we changed, the request
 runs again without a handoff: the refusal then reads as one engine's would, and quotes no ticket.
 """
 
+import logging
 import time
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import replace
 
+import msgspec
 from aiohttp import web
 
 from kvferry.protocol.ids import new_id
+from kvferry.router.attempts import Attempts, no_engine
 from kvferry.router.bodies import Body, Offered
 from kvferry.router.choice import prefix_keys
-from kvferry.router.errors import ApiError, LegDropped, LegFailed
+from kvferry.router.dialects import Chat, Completions
+from kvferry.router.errors import ApiError, LegFailed, LegUnreachable
 from kvferry.router.fleet import Fleet
 from kvferry.router.legs import Call, Reply, open_leg
 from kvferry.router.pool import Engine, Role
+from kvferry.router.relay import Relay
+from kvferry.router.resume import Diverged, Journal
+from kvferry.router.routes import PLAIN
 from kvferry.router.sight import Record
 
-MAX_ATTEMPTS = 4
+__all__ = ["Dispatch", "no_engine"]
+
 MAX_PREFILL_TRIES = 3
 
 _TOKENS_PER_UNIT = 256  # A prefill of this many tokens counts as much work as one more request.
-_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
-
-def no_engine() -> ApiError:
-    return ApiError(503, "no_engine", "No engine is ready. Try again shortly.")
+logger = logging.getLogger(__name__)
 
 
 class Dispatch:
@@ -44,45 +51,48 @@ class Dispatch:
         self._model: str | None = None
         self._keys: list[int] = []
         self._searches = not isinstance(body, Body) or body.follows_a_response
+        self._journal: Journal | None = None
         if isinstance(body, Body):
             record.model = body.model
             self._model = body.model or fleet.pool.default_model
             self._keys = prefix_keys(body.prompt, body.cache_scope)
+            if fleet.settings.resume and isinstance(call.dialect, Completions) and body.streams:
+                self._journal = Journal(body, isinstance(call.dialect, Chat))
+        self._attempts = Attempts(fleet.pool, fleet.settings, self._model)
         self._refused = False
-        self._dropped: set[Engine] = set()
-        self._avoided: set[Engine] = set()
         self._open_ticket: str | None = None
-        self._stream: web.StreamResponse | None = None
+        self._first_offer: Offered | None = None
+        self._relay: Relay | None = None
 
     async def run(self) -> web.StreamResponse:
-        attempts = 0
-        while attempts < MAX_ATTEMPTS and self._candidates():
+        if not self._attempts.candidates():
+            raise no_engine()
+        try:
+            return await self._run_attempts()
+        except ApiError as error:
+            if self._relay is None:
+                raise
+            return await self._end(self._relay, error if error.status < 500 else _cut())
+
+    async def _run_attempts(self) -> web.StreamResponse:
+        while True:
             try:
                 return await self._attempt()
-            except _AskAgain:
+            except (_AskAgain, LegFailed):
                 pass
-            except LegFailed:
-                attempts += 1
             finally:
                 self._cancel_offer()
-            if self._stream is not None:
-                return await self._end_with_error(self._stream)
-        if not self._fleet.pool.ready(self._model):
-            raise no_engine()
-        raise ApiError(502, "engine_failed", "Every engine that was tried failed on this request.")
-
-    def _candidates(self, role: Role | None = None) -> list[Engine]:
-        ready = self._fleet.pool.ready(self._model)
-        return [e for e in ready if role in (None, e.role) and e not in self._avoided]
-
-    def _pick(self, role: Role, cost: float = 1) -> Engine | None:
-        if not (engines := self._candidates(role)):
-            return None
-        trusted = [engine for engine in engines if not engine.shunned] or engines
-        return self._fleet.policies[role].choose(trusted, self._keys, cost)
+            if (relay := self._relay) is not None:
+                if relay.ended:
+                    return relay.stream
+                if self._journal is None or not self._journal.can_resume():
+                    raise _cut()
+                if self._journal.lacks_only_its_end():
+                    return await self._end(relay, None)
+            await self._attempts.wait_for_next()
 
     async def _attempt(self) -> web.StreamResponse:
-        body, record, offered = self._body, self._record, None
+        body, record, offered = await self._next_body(), self._record, None
         record.handoff = record.prefill = None
         if isinstance(body, Body) and self._call.dialect.for_prefill:
             record.skipped = self._reason_to_skip(body)
@@ -92,14 +102,38 @@ class Dispatch:
             self._cancel_offer()
             engine, offered = self._pick("prefill"), None
         if engine is None:
-            raise LegFailed("no engine is left")
+            raise _AskAgain
         if offered is None:
             record.handoff = None
         try:
-            return await self._answer(engine, offered)
+            return await self._answer(engine, body, offered)
         except LegFailed as failure:
             self._note(engine, failure)
             raise
+        except Diverged as reason:
+            self._note_divergence(engine, reason)
+            raise _AskAgain from None
+
+    async def _next_body(self) -> Body | bytes:
+        if self._journal is None:
+            return self._body
+        if self._relay is not None:
+            details = self._first_offer.prompt_details if self._first_offer else {}
+            return await self._journal.next_body(self._detokenize, details)
+        return self._body if self._refused else self._journal.first_body
+
+    async def _detokenize(self, tokens: list[int]) -> str | None:
+        engine = min(self._attempts.candidates(), key=lambda one: (one.shunned, one.work))
+        call = replace(self._call, path="/detokenize", dialect=PLAIN)
+        asked = msgspec.json.encode({"model": self._model, "tokens": tokens})
+        try:
+            async with self._leg(engine, call, asked, 0) as reply:
+                with suppress(ValueError, KeyError, TypeError):
+                    return str(msgspec.json.decode(reply.head)["prompt"])
+        except LegFailed as failure:
+            self._note(engine, failure)
+            raise
+        return None
 
     def _reason_to_skip(self, body: Body) -> str | None:
         if self._refused:
@@ -108,102 +142,125 @@ class Dispatch:
             return "needs_one_engine"
         if body.tokens < self._fleet.settings.min_handoff_tokens:
             return "short_prompt"
-        return None if self._candidates("decode") else "no_decode"
+        return None if self._attempts.candidates("decode") else "no_decode"
 
     async def _prefill(self, body: Body) -> Offered | None:
         """Have the prompt's cache offered. With None, the answering engine computes it itself."""
-        record, cost = self._record, 1 + body.tokens / _TOKENS_PER_UNIT
+        cost = 1 + body.tokens / _TOKENS_PER_UNIT
         for _ in range(MAX_PREFILL_TRIES):
             if (engine := self._pick("prefill", cost)) is None:
                 break
-            began_s, handoff = time.monotonic(), new_id()
-            sent = body.for_prefill(handoff)
             try:
-                async with open_leg(
-                    self._fleet.connections, engine, self._call, sent, cost
-                ) as reply:
-                    self._check_not_refused(reply)
-                    offered = Offered.from_reply(reply.head)
+                return await self._prefill_on(engine, body, cost)
             except LegFailed as failure:
-                self._note(engine, failure)
-                continue
-            record.prefill, record.prefill_s = engine.url, time.monotonic() - began_s
-            if offered is None:
-                record.skipped = "no_ticket"
-            else:
-                record.handoff, self._open_ticket = handoff, offered.ticket
-            return offered
-        record.skipped = "no_prefill"
+                self._note(engine, failure, was_prefill=True)
+            await self._attempts.check_poison()
+        self._record.skipped = "no_prefill"
         return None
 
-    async def _answer(self, engine: Engine, offered: Offered | None) -> web.StreamResponse:
-        body, record, began_s = self._body, self._record, time.monotonic()
+    async def _prefill_on(self, engine: Engine, body: Body, cost: float) -> Offered | None:
+        record, began_s, handoff = self._record, time.monotonic(), new_id()
+        try:
+            async with self._leg(engine, self._call, body.for_prefill(handoff), cost) as reply:
+                self._check_not_refused(reply)
+                offered = Offered.from_reply(reply.head)
+        except LegUnreachable:
+            raise
+        except BaseException:  # Also the client's hang-up.
+            self._fleet.abandon(engine, handoff)
+            raise
+        self._attempts.on_prefilled()
+        record.prefill, record.prefill_s = engine.url, time.monotonic() - began_s
+        if offered is None:
+            record.skipped = "no_ticket"
+            return None
+        record.handoff, self._open_ticket = handoff, offered.ticket
+        if self._first_offer is None and self._relay is None:
+            self._first_offer = offered
+        return offered.counted_as(self._first_offer or offered)
+
+    async def _answer(
+        self, engine: Engine, body: Body | bytes, offered: Offered | None
+    ) -> web.StreamResponse:
+        record, began_s = self._record, time.monotonic()
         sent = body.for_decode(offered) if isinstance(body, Body) else body or None
         record.decode = engine.url
-        async with open_leg(self._fleet.connections, engine, self._call, sent, 1) as reply:
-            if offered is not None:
+        async with self._leg(engine, self._call, sent, 1) as reply:
+            if self._relay is not None and (reply.refused or not reply.streamed):
+                raise Diverged(f"it did not take the request: {reply.head[:300]!r}")
+            if offered is not None or (body is not self._body and self._relay is None):
                 self._check_not_refused(reply)
+            if offered is not None:
                 reply.correct_usage(offered.usage)
-            if self._searches and reply.status == 404 and len(self._candidates()) > 1:
-                self._avoided.add(engine)
+            if self._searches and reply.status == 404 and len(self._attempts.candidates()) > 1:
+                self._attempts.on_unsuited(engine)
                 raise _AskAgain
             record.status = reply.status
             if reply.streamed:
-                now_s = time.monotonic()
-                record.decode_s, record.first_token_s = now_s - began_s, now_s - record.began_s
-                return await self._relay(reply)
+                record.decode_s = time.monotonic() - began_s
+                return await self._stream(reply)
             self._open_ticket = None
             return web.Response(status=reply.status, body=reply.head, headers=reply.headers)
+
+    async def _stream(self, reply: Reply) -> web.StreamResponse:
+        record = self._record
+        if self._relay is None:
+            if reply.refused:
+                self._journal = None
+            record.first_token_s = time.monotonic() - record.began_s
+            record.error = "client_gone"  # Until the end has been written.
+            self._relay = Relay(self._request, self._call.dialect, self._journal)
+        await self._relay.carry(reply, self._on_stream_end)
+        return self._relay.stream
+
+    def _on_stream_end(self, is_sound: bool) -> None:
+        self._record.error = None
+        self._record.resumes += self._journal is not None and self._journal.is_spliced
+        if is_sound:
+            self._open_ticket = None
+
+    async def _end(self, relay: Relay, error: ApiError | None) -> web.StreamResponse:
+        self._record.error = None if error is None else error.code
+        await relay.end(error)
+        return relay.stream
+
+    def _pick(self, role: Role, cost: float = 1) -> Engine | None:
+        if not (engines := self._attempts.candidates(role)):
+            return None
+        trusted = [engine for engine in engines if not engine.shunned] or engines
+        return self._fleet.policies[role].choose(trusted, self._keys, cost)
+
+    def _leg(
+        self, engine: Engine, call: Call, body: bytes | None, cost: float
+    ) -> AbstractAsyncContextManager[Reply]:
+        self._attempts.on_leg(engine)
+        return open_leg(self._fleet.connections, engine, call, body, cost)
 
     def _check_not_refused(self, reply: Reply) -> None:
         if reply.refused:
             self._refused = True
             raise _AskAgain
 
-    async def _relay(self, reply: Reply) -> web.StreamResponse:
-        stream = self._stream = web.StreamResponse(headers=reply.headers | _STREAM_HEADERS)
-        dialect, data = self._call.dialect, reply.head
-        self._record.error = "client_gone"  # Until the end has been written.
-        # Reading from the engine raises only LegFailed, so this is the client hanging up.
-        with suppress(ConnectionError):
-            await stream.prepare(self._request)
-            if stream.headers.get("Transfer-Encoding") == "chunked":
-                reply.short_cut(self._write_at_once)
-            while True:
-                if self._open_ticket is not None and dialect.has_error(data):
-                    self._cancel_offer()
-                if not data or dialect.ends_stream(data):
-                    break
-                await stream.write(data)
-                data = await reply.read_events()
-            self._open_ticket = self._record.error = None
-            await stream.write_eof(data)
-            await reply.read_end()
-        return stream
+    def _note(self, engine: Engine, failure: LegFailed, was_prefill: bool = False) -> None:
+        engine.count_failure(str(failure))
+        self._record.retries += self._relay is None
+        gave_tokens = self._note_progress()
+        self._attempts.on_failure(engine, failure, was_prefill=was_prefill, gave_tokens=gave_tokens)
 
-    def _write_at_once(self, data: bytes) -> bool:
-        """Spares each event a task switch. A client that lags gets the slow way, which waits."""
-        transport = self._request.transport
-        if transport is None or transport.is_closing() or transport.get_write_buffer_size():
+    def _note_progress(self) -> bool:
+        if self._journal is None or not self._journal.has_grown():
             return False
-        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        self._record.resumes += self._journal.is_spliced
+        self._attempts.on_progress()
         return True
 
-    async def _end_with_error(self, stream: web.StreamResponse) -> web.StreamResponse:
-        error = ApiError(502, "stream_cut", "The answer was cut off by a server fault or stop.")
-        self._record.error = error.code
-        with suppress(ConnectionError):
-            await stream.write_eof(self._call.dialect.error_events(error))
-        return stream
-
-    def _note(self, engine: Engine, failure: LegFailed) -> None:
-        engine.count_failure(str(failure))
-        self._record.retries += self._stream is None
-        # One dropped connection says little about an engine, so it may have a second try.
-        if isinstance(failure, LegDropped) and engine not in self._dropped:
-            self._dropped.add(engine)
+    def _note_divergence(self, engine: Engine, reason: Diverged) -> None:
+        logger.warning("%s did not resume a stream: %s", engine, reason)
+        self._note_progress()
+        if self._journal is not None and self._journal.continues:
+            self._journal.stop_continuing()
         else:
-            self._avoided.add(engine)
+            self._attempts.on_diverged(engine)
 
     def _cancel_offer(self) -> None:
         if self._open_ticket is not None:
@@ -211,5 +268,9 @@ class Dispatch:
             self._open_ticket = None
 
 
+def _cut() -> ApiError:
+    return ApiError(502, "stream_cut", "The answer was cut off by a server fault or stop.")
+
+
 class _AskAgain(Exception):
-    """An engine refused a body that the router had changed, or lacks what another may have."""
+    """The attempt came to nothing, through no fault of an engine."""

@@ -34,3 +34,7 @@ class LegFailed(Exception):
 
 class LegDropped(LegFailed):
     """The connection closed before any answer, as a kept-alive one does when it has gone stale."""
+
+
+class LegUnreachable(LegFailed):
+    """The engine never got the request."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kvferry.router import events
 from kvferry.router.connections import Connection, Connections
 from kvferry.router.dialects import Dialect, Opening
-from kvferry.router.errors import LegFailed
+from kvferry.router.errors import LegFailed, LegUnreachable
 from kvferry.router.pool import Engine
 from kvferry.router.usage import Counts
 
@@ -124,7 +124,7 @@ async def _connect(connections: Connections, engine: Engine) -> Connection:
         return await connections.take(engine.url)
     except OSError as error:
         engine.mark_down(str(error) or type(error).__name__)
-        raise LegFailed("it cannot be reached") from None
+        raise LegUnreachable("it cannot be reached") from None
 
 
 def _hold(held: bytearray, more: bytes) -> None:

@@ -39,6 +39,7 @@ class Record:
     prefill: str | None = None
     decode: str | None = None
     retries: int = 0
+    resumes: int = 0
     prefill_s: float | None = None
     decode_s: float | None = None  # To the first token of a stream, its pull included.
     first_token_s: float | None = None
@@ -66,7 +67,7 @@ class _Mean:
 class Sight:
     def __init__(self, pool: Pool) -> None:
         self.in_flight = 0
-        self.totals = dict.fromkeys(("requests", "handoffs", "retries", "errors"), 0)
+        self.totals = dict.fromkeys(("requests", "handoffs", "retries", "resumes", "errors"), 0)
         self._pool, self._began_s = pool, time.monotonic()
         self._pulls: Counter[str] = Counter()
         self._pull_seconds = 0.0
@@ -76,6 +77,7 @@ class Sight:
         self._registry.register(self)
         self._requests = self._counter("requests", "Requests that ended.", "route", "status")
         self._retries = self._counter("retries", "Legs that failed and were tried again.")
+        self._resumes = self._counter("resumes", "Times that a stream went on on a new leg.")
         self._handoffs = self._counter("handoffs", "Handoffs that ended.", "outcome", "reason")
         self._first_token = self._histogram("first_token", "From a request to its first token.")
         self._prefill = self._histogram("prefill", "The prefill leg.")
@@ -86,10 +88,13 @@ class Sight:
     def on_request(self, record: Record) -> None:
         self._requests.labels(record.route, record.status).inc()
         self.totals["handoffs"] += record.handoff is not None
-        self.totals["errors"] += record.status >= 500 or record.error == "stream_cut"
+        self.totals["errors"] += record.status >= 500 or record.error in ("stream_cut", "poisonous")
         if record.retries:
             self.totals["retries"] += record.retries
             self._retries.inc(record.retries)
+        if record.resumes:
+            self.totals["resumes"] += record.resumes
+            self._resumes.inc(record.resumes)
         if record.skipped:
             self._handoffs.labels("skipped", record.skipped).inc()
         if record.first_token_s is not None:

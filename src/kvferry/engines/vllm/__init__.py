@@ -1,6 +1,7 @@
 """The vLLM adapter. This module imports nothing heavy: every vLLM process loads it."""
 
 CONNECTOR_NAME = "KVFerryConnector"
+FORCING_PROCESSOR = "kvferry.engines.vllm.forcing:ForcedTokens"
 
 
 def register() -> None:

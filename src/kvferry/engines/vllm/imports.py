@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from kvferry.engines.vllm.choices import narrow_forcing
 from kvferry.engines.vllm.prompts import inputs_of
 from kvferry.engines.vllm.shared import Shared, handoff_tokens, params_of
 from kvferry.errors import Failure, TransferError
@@ -31,6 +32,7 @@ class Imports:
         if not isinstance(request.kv_transfer_params, dict):
             # `extra_args` can carry anything here, and vLLM's scheduler is about to call `get`.
             request.kv_transfer_params = None
+        narrow_forcing(request)
         params, shared = params_of(request), self._shared
         if not params.get("do_remote_prefill"):
             return

@@ -1,0 +1,69 @@
+"""A loopback proxy that ends a real engine's streams after as many events as a test chooses."""
+
+import socket
+import threading
+from contextlib import suppress
+from socketserver import BaseRequestHandler, ThreadingTCPServer
+
+_EVENT_END = b"\n\n\r\n"  # With the end of the HTTP chunk that holds it.
+
+
+class Cuts:
+    """Shared by the proxies of a fleet, since the router chooses among them."""
+
+    def __init__(self):
+        self.planned = []  # For each of the next streams, the events that get through.
+        self.reached = threading.Semaphore(0)
+        self.may_close = threading.Event()
+        self.may_close.set()
+
+    def take(self):
+        with suppress(IndexError):
+            return self.planned.pop(0)
+
+
+class Cutter(ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, engine_port, cuts):
+        super().__init__(("127.0.0.1", 0), _Link)
+        self.engine_port, self.cuts = engine_port, cuts
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        super().__exit__(*error)
+
+
+class _Link(BaseRequestHandler):
+    def handle(self):
+        with (
+            suppress(OSError),
+            socket.create_connection(("127.0.0.1", self.server.engine_port)) as engine,
+        ):
+            for one in (engine, self.request):
+                one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=self._pass_requests, args=(engine,), daemon=True).start()
+            self._pass_replies(engine)
+
+    def _pass_requests(self, engine):
+        with suppress(OSError):
+            while data := self.request.recv(1 << 16):
+                engine.sendall(data)
+            engine.shutdown(socket.SHUT_RDWR)
+
+    def _pass_replies(self, engine):
+        cuts, left = self.server.cuts, None
+        while data := engine.recv(1 << 20):
+            if b"content-type: text/event-stream" in data:
+                left = cuts.take()
+            parts = data.split(_EVENT_END)
+            if left is not None and len(parts) > left:
+                self.request.sendall(_EVENT_END.join([*parts[:left], b""]))
+                cuts.reached.release()
+                cuts.may_close.wait(120)
+                return
+            left = None if left is None else left - len(parts) + 1
+            self.request.sendall(data)
