@@ -20,6 +20,7 @@ from kvferry.launch.display import Display
 RESTART_TIMEOUT_S = 600.0
 
 _STOP_TIMEOUT_S = 5.0
+_END_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,8 @@ class Conductor:
             send_all(processes, signal.SIGKILL)
         else:
             processes[0].send(signal.SIGTERM)
-        strike = await self._watch(member, kind, at_s, self._options.timeout_s)
-        if not await until(lambda: member.deaths > deaths, self._options.timeout_s):
+        strike = await self._watch(member, kind, at_s, _END_TIMEOUT_S)
+        if not await until(lambda: member.deaths > deaths, _END_TIMEOUT_S):
             raise NotApplied(f"{member.plan.name} did not end")
         return strike
 
