@@ -1,0 +1,162 @@
+"""A folder of captured samples, in the layout that speculators reads."""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from kvferry.errors import ConfigError
+from kvferry.hidden.sample import Sample
+from kvferry.protocol.capture import Source
+
+FORMAT_VERSION = 1
+MANIFEST = "kvferry-capture.json"
+_SCRATCH = ".kvferry-partial"
+_RECORD_KEY = "kvferry_record"
+_SAMPLE_NAME = re.compile(r"hs_(0|[1-9][0-9]*)\.safetensors")
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """What made the samples. Each sample's file names the record that it was made from."""
+
+    version: int = FORMAT_VERSION
+    model: str  # For people. A checkpoint may move, so only its digest is compared.
+    source: Source
+    assistant_mask: bool
+    chat_template_kwargs: dict[str, Any]
+    truncated_to: int | None
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+class Folder:
+    """One run at a time holds it. A file that has its final name is whole."""
+
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self._path = path
+        self._descriptor = descriptor
+
+    def resume(
+        self, manifest: Manifest, max_tokens: int, digest_of: Callable[[int], str | None]
+    ) -> set[int]:
+        """Return the records that are done. A folder that is refused stays as it was."""
+        names = (_SAMPLE_NAME.fullmatch(name) for name in os.listdir(self._path))
+        present = sorted(int(name[1]) for name in names if name)
+        if present:
+            self._check_manifest(manifest)
+        done = {index for index in present if self._is_done(index, digest_of(index), max_tokens)}
+        for index in set(present) - done:
+            self._file(index).unlink()
+        text = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+        self._publish(MANIFEST, lambda path: path.write_bytes(text))
+        os.fsync(self._descriptor)  # No sample may outlive a power cut that the manifest does not.
+        return done
+
+    def write(self, sample: Sample, record_digest: str) -> None:
+        assert sample.index is not None
+        tensors = {"hidden_states": sample.hidden_states, "token_ids": sample.token_ids}
+        if sample.loss_mask is not None:
+            tensors["loss_mask"] = sample.loss_mask
+
+        def save(path: Path) -> None:
+            save_file(tensors, path, {_RECORD_KEY: record_digest})
+            shutil.copymode(self._path / MANIFEST, path)  # safetensors ignores the umask.
+
+        self._publish(self._file(sample.index).name, save)
+
+    def _publish(self, name: str, write: Callable[[Path], object]) -> None:
+        partial = self._path / _SCRATCH / name
+        partial.parent.mkdir(exist_ok=True)
+        write(partial)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(self._path / name)
+
+    def _check_manifest(self, wanted: Manifest) -> None:
+        found = self._read_manifest()
+        ours, theirs = _compared(wanted), _compared(found)
+        if found.truncated_to is None:
+            del ours["truncated_to"]  # Nothing was cut, so a rerun may take on the overlong.
+        for name, value in ours.items():
+            if theirs[name] != value:
+                raise self._refusal(f"was made with {name} {theirs[name]!r}, not {value!r}")
+
+    def _read_manifest(self) -> Manifest:
+        try:
+            text = (self._path / MANIFEST).read_bytes()
+            if (version := msgspec.json.decode(text, type=_Version).version) == FORMAT_VERSION:
+                return msgspec.json.decode(text, type=Manifest)
+        except FileNotFoundError:
+            raise self._refusal(f"holds samples but no {MANIFEST}") from None
+        except ValueError as error:
+            raise self._refusal(f"has a damaged {MANIFEST} ({error})") from None
+        raise self._refusal(f"has format {version}, and this kvferry writes {FORMAT_VERSION}")
+
+    def _is_done(self, index: int, digest: str | None, max_tokens: int) -> bool:
+        try:
+            with safe_open(self._file(index), "pt") as file:
+                made_from = (file.metadata() or {}).get(_RECORD_KEY)
+                (tokens,) = file.get_slice("token_ids").get_shape()
+        except SafetensorError:
+            return False  # Cut short by a copy, say.
+        if digest is None or made_from != digest:
+            raise self._refusal(
+                f"was made from other input: {self._file(index).name} is not of record {index}"
+            )
+        if tokens > max_tokens:
+            raise self._refusal(f"holds a sample of {tokens} tokens, and the limit is {max_tokens}")
+        return True
+
+    def _file(self, index: int) -> Path:
+        return self._path / f"hs_{index}.safetensors"
+
+    def _refusal(self, reason: str) -> ConfigError:
+        return ConfigError(f"{self._path} {reason}; choose another folder")
+
+
+@contextmanager
+def open_folder(path: Path) -> Iterator[Folder]:
+    """Create and hold the folder. Faults of its disk come out as ConfigError."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        with _locked(path) as descriptor:
+            shutil.rmtree(path / _SCRATCH, ignore_errors=True)  # A killed run's.
+            try:
+                yield Folder(path, descriptor)
+            finally:
+                shutil.rmtree(path / _SCRATCH, ignore_errors=True)
+    except FileExistsError:
+        raise ConfigError(f"{path} is not a folder") from None
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"cannot write to {path}: {error}") from None
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"another capture is writing to {path}") from None
+        except OSError:
+            pass  # Some network file systems have no locks, and those are where samples go.
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _compared(manifest: Manifest) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(manifest)
+    del fields["model"]
+    return msgspec.structs.asdict(fields.pop("source")) | fields
