@@ -53,11 +53,11 @@ def hang_up(pair):
         pair.decode.wait_metric("vllm:num_requests_waiting", 0)
         yield "Hang-up while decode queues: all is free", began_s
     pair.check_nothing_is_held()
-    for role, body in (
+    for role, long in (
         ("prefill", pair.case(4000)[0]),
         ("decode", body | {"max_tokens": 3000, "stream": True}),
     ):
-        with pair.client(body):
+        with pair.client(long):
             engine = getattr(pair, role)
             wait_until(lambda e=engine: e.metric("vllm:num_requests_running"), "the request")
             began_s = time.monotonic()

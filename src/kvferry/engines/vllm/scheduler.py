@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm.utils.network_utils import get_ip
 
+from kvferry.engines.vllm.core import Core
 from kvferry.engines.vllm.discovery import start_heartbeats
 from kvferry.engines.vllm.exports import Exports
 from kvferry.engines.vllm.imports import Imports
@@ -22,7 +23,9 @@ class SchedulerSide:
         self.exports = Exports(self._shared)
         self.imports = Imports(self._shared)
         self._pulse = start_heartbeats(config, settings, self._shared.secret, get_ip)
-        self.vitals = Vitals(self._shared, lambda: self.exports.senders, get_ip)
+        core = Core()
+        core.fail_answers_that_are_cut()
+        self.vitals = Vitals(self._shared, core, lambda: self.exports.senders, get_ip)
         # Only a step's statistics reach the HTTP server, so an idle engine takes one for this.
         self._unpublished = self.vitals.address is not None
         if self.vitals.address is not None:

@@ -1,14 +1,13 @@
 """What an engine's status port says, and where it listens."""
 
 import logging
-import traceback
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from kvferry.engines.kin import Kin
 from kvferry.engines.progress import Progress
 from kvferry.engines.status import StatusPort
+from kvferry.engines.vllm.core import Core
 from kvferry.engines.vllm.shared import Shared
 from kvferry.errors import ConfigError
 from kvferry.protocol.heartbeats import join
@@ -23,14 +22,14 @@ class Vitals:
     def __init__(
         self,
         shared: Shared,
+        core: Core,
         senders: Callable[[], tuple[Endpoint, ...]],
         own_ip: Callable[[], str],
     ) -> None:
         self.progress = Progress()
-        self._settings, self._senders = shared.settings, senders
+        self._settings, self._core, self._senders = shared.settings, core, senders
         self._membership = _membership(shared.config.parallel_config)
         self._kin = Kin()  # The workers run by the time that vLLM builds its scheduler.
-        self._is_stopping = _stopping_test()
         self._faults = 0
         self._port = self._listen(shared, own_ip)
         self.address = self._port.address if self._port else None
@@ -46,7 +45,7 @@ class Vitals:
             step_timeout_s=self._settings.step_timeout_s,
             step_s=self.progress.step_s,
             stopped=self._kin.any_stopped(),
-            stopping=self._is_stopping(),
+            stopping=self._core.is_stopping,
             faults=self._faults,
             membership=self._membership,
         )
@@ -68,19 +67,6 @@ class Vitals:
             # `host` is for the workers, which may run on another machine.
             logger.warning("routers will not notice if this engine's core stops: %s", error)
             return None
-
-
-def _stopping_test() -> Callable[[], bool]:
-    """After SIGTERM an engine aborts each new request, but passes /health and tells no connector.
-
-    Only the core knows. It is what is building us, so it is found among our callers.
-    """
-    for frame, _ in traceback.walk_stack(None):
-        caller: Any = frame.f_locals.get("self")
-        if hasattr(type(caller), "is_running") and hasattr(caller, "shutdown_state"):
-            core = weakref.ref(caller)
-            return lambda: (alive := core()) is None or not alive.is_running()
-    return lambda: False
 
 
 def _membership(parallel: Any) -> Membership | None:
