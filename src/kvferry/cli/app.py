@@ -12,9 +12,10 @@ import typer
 from kvferry import launch
 from kvferry.cli.argv import repeat_list_flags, split_engine_flags
 from kvferry.cli.bench import bench
+from kvferry.cli.capture import capture
 from kvferry.cli.control import drain, role
 from kvferry.cli.options import HOST, PORT, ROUTER_URL, ApiKey, Host, Port, RouterUrl
-from kvferry.cli.router import router
+from kvferry.cli.router import Resume, router
 from kvferry.cli.status import show_status
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
@@ -60,8 +61,19 @@ def up(
     model: Annotated[
         str, typer.Argument(help="A Hugging Face model, or a directory.")
     ] = launch.DEFAULT_MODEL,
-    prefill: Annotated[int, typer.Option(min=1, help="How many prefill engines.")] = 1,
-    decode: Annotated[int, typer.Option(min=1, help="How many decode engines.")] = 1,
+    prefill: Annotated[
+        int | None, typer.Option(min=1, help="How many prefill engines.  [default: 1]")
+    ] = None,
+    decode: Annotated[
+        int | None, typer.Option(min=1, help="How many decode engines.  [default: 1]")
+    ] = None,
+    capture: Annotated[
+        int, typer.Option(min=0, help="How many engines for hidden states. Alone, no others start.")
+    ] = 0,
+    layers: Annotated[
+        str | None,
+        typer.Option(metavar="2,15,last", help="Their layers.  [default: EAGLE-3's and the last]"),
+    ] = None,
     host: Host = HOST,
     port: Port = PORT,
     transport: Annotated[
@@ -74,6 +86,7 @@ def up(
     demo: Annotated[
         bool, typer.Option("--demo", help="Once ready, send a request and show its handoff.")
     ] = False,
+    resume: Resume = True,
 ) -> None:
     """Start engines and a router on this machine.
 
@@ -85,8 +98,24 @@ def up(
         choices = ", ".join(TRANSPORT_CHOICES)
         raise typer.BadParameter(f"{transport!r} is not one of {choices}", param_hint="--transport")
     logging.basicConfig(level=logging.WARNING, format="router: %(message)s")
+    serves = bool(prefill or decode or not capture)
+    if layers is not None and not capture:
+        raise typer.BadParameter("it needs --capture", param_hint="--layers")
+    if demo and not serves:
+        raise typer.BadParameter("it needs prefill and decode engines", param_hint="--demo")
     options = launch.Options(
-        model, prefill, decode, host, port, transport, log_dir, demo, context.obj
+        model,
+        prefill or int(serves),
+        decode or int(serves),
+        host,
+        port,
+        transport,
+        log_dir,
+        demo,
+        context.obj,
+        resume=resume,
+        capture=capture,
+        layers=layers,
     )
     raise typer.Exit(launch.up(options, Display(sys.stdout)))
 
@@ -95,6 +124,7 @@ app.command()(router)
 app.command()(drain)
 app.command()(role)
 app.command()(bench)
+app.command()(capture)
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-_LIST_FLAGS = ("--prefill", "--decode")
+_LIST_FLAGS = ("--prefill", "--decode", "--capture")
 _START_ENGINES = ("up", "bench")
 
 

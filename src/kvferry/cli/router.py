@@ -62,6 +62,7 @@ Grace = Annotated[float, typer.Option(min=0, help="Seconds that requests get aft
 def router(
     prefill: Urls = None,
     decode: Urls = None,
+    capture: Urls = None,
     heartbeats: Discovery = None,
     unsigned: Unsigned = False,
     host: Host = HOST,
@@ -85,8 +86,8 @@ def router(
 
     Give it the engines' KVFERRY_SECRET, so that it can free the blocks of abandoned requests.
     """
-    if not (heartbeats or (prefill and decode)):
-        raise typer.BadParameter("give --prefill and --decode, or --discovery")
+    if not (heartbeats or capture or (prefill and decode)):
+        raise typer.BadParameter("give --prefill and --decode, or --capture, or --discovery")
     if tls_key and not tls_cert:
         raise typer.BadParameter("it needs --tls-cert", param_hint="--tls-key")
     secret = load_secret()
@@ -106,7 +107,9 @@ def router(
     )
     probing = Probing(silence_s=silence_timeout)
     tls = server.load_tls(tls_cert, tls_key) if tls_cert else None
-    pool, sources = _engines({"prefill": prefill or [], "decode": decode or []})
+    pool, sources = _engines(
+        {"prefill": prefill or [], "decode": decode or [], "capture": capture or []}
+    )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     log_requests_to(logging.StreamHandler())
     with server.listen(host, port) as listener, Canceller() as canceller:

@@ -13,6 +13,7 @@ from typing import Any
 from kvferry.errors import Failure, TransferError
 from kvferry.protocol.coordinator import Abandon, Announce, Fill, Inputs, Load, Reserve, Task
 from kvferry.protocol.ledger import OK, Desk, Order, Outcome, Report, Stop
+from kvferry.protocol.offers import Ending
 from kvferry.transfer import Canceller, Offer, Pull, Pulled, Receiver, Sender
 
 logger = logging.getLogger(__name__)
@@ -87,6 +88,8 @@ class Rank:
     def _carry_out(self, job: int, task: Task | Stop) -> None:
         handle = state.handle if (state := self._jobs.get(job)) else None
         match task, handle:
+            case Announce(), _ if self.sender is None:  # another rank offers for all
+                self._desk.finish(job, Outcome(Ending.PULLED.value))
             case Announce(handoff, inputs), _:
                 assert self.sender is not None
                 offer = self.sender.open(binding=self._bind(inputs), handoff=handoff)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvferry.engines.vllm import CONNECTOR_NAME, FORCING_PROCESSOR
 from kvferry.errors import ConfigError
+from kvferry.launch import capture
 from kvferry.launch.flags import EngineFlags, merged
 from kvferry.launch.machine import Machine
 from kvferry.router import Role
@@ -18,11 +19,9 @@ SHUTDOWN_TIMEOUT_S = 30
 
 _TRANSFER_FLAG = "--kv-transfer-config"
 _PROCESSORS_FLAG = "--logits-processors"
+_SPECULATIVE = ("--speculative-config", "--spec-method", "--spec-model", "--spec-tokens")
 # With any of these an engine may refuse to start if it is given a logits processor.
-_NO_PROCESSORS = (
-    *("--speculative-config", "--spec-method", "--spec-model", "--spec-tokens"),
-    *("--return-sampling-mask", "--runner", "--convert"),
-)
+_NO_PROCESSORS = (*_SPECULATIVE, "--return-sampling-mask", "--runner", "--convert")
 _GPU_SHARE_FLAG = "--gpu-memory-utilization"
 _GPU_FRACTION = 0.9
 _CPU_CACHE_BYTES = 1 << 30
@@ -46,8 +45,14 @@ class Options:
     transport: str = "auto"
     log_dir: Path | None = None
     demo: bool = False
-    resume: bool = True
     engine_flags: Sequence[str] = ()
+    resume: bool = True
+    capture: int = 0
+    layers: str | None = None
+
+    @property
+    def counts(self) -> dict[Role, int]:
+        return {"prefill": self.prefill, "decode": self.decode, "capture": self.capture}
 
 
 @dataclass(frozen=True)
@@ -74,21 +79,46 @@ class _Place:
     wave: int = 0
 
 
+@dataclass(frozen=True)
+class _Part:
+    """What an engine is given for the part that it plays, with the user's flags."""
+
+    flags: list[str]
+    settings: dict[str, str]  # The connector's.
+
+
 def plan_engines(options: Options, machine: Machine, env: Mapping[str, str]) -> list[EnginePlan]:
     user = EngineFlags(options.engine_flags)
-    counts: dict[Role, int] = {"prefill": options.prefill, "decode": options.decode}
-    members = [(role, index) for role, count in counts.items() for index in range(count)]
+    members = [(role, index) for role, count in options.counts.items() for index in range(count)]
     if machine.gpus:
         places = _place_on_gpus(len(members), machine.gpus, user, env)
     else:
         places = [_place_on_cpu(len(members), machine.cores, user, env)] * len(members)
-    return [
-        EnginePlan(f"{role}-{i}", role, _flags(options, machine, spot, user), spot.env, spot.wave)
-        for (role, i), spot in zip(members, places, strict=True)
-    ]
+    serving = _serving_part(options, machine, user)
+    capturing = _capturing_part(options, user) if options.capture else serving
+    plans = []
+    for (role, index), place in zip(members, places, strict=True):
+        flags = _flags(options, place, capturing if role == "capture" else serving, user)
+        plans.append(EnginePlan(f"{role}-{index}", role, flags, place.env, place.wave))
+    return plans
 
 
-def _flags(options: Options, machine: Machine, place: _Place, user: EngineFlags) -> list[str]:
+def _serving_part(options: Options, machine: Machine, user: EngineFlags) -> _Part:
+    processors = _processors(options, machine, user)
+    own = [_PROCESSORS_FLAG, *processors] if processors else []
+    return _Part([*own, *user.words(_TRANSFER_FLAG, _PROCESSORS_FLAG)], {"host": ENGINE_HOST})
+
+
+def _capturing_part(options: Options, user: EngineFlags) -> _Part:
+    if given := next(filter(user.has, _SPECULATIVE), None):
+        raise ConfigError(f"{given} cannot go to capture engines: choose their layers by --layers")
+    config = capture.read_config(options.model, user.value("--revision"))
+    own = capture.capture_flags(config, capture.choose_layers(config, options.layers), user)
+    flags = [*user.words(_TRANSFER_FLAG, _PROCESSORS_FLAG), *own]
+    return _Part(flags, capture.sender_address(options.host))
+
+
+def _flags(options: Options, place: _Place, part: _Part, user: EngineFlags) -> list[str]:
     defaults: _Defaults = {
         "--model": options.model,
         "--shutdown-timeout": str(SHUTDOWN_TIMEOUT_S),
@@ -100,11 +130,9 @@ def _flags(options: Options, machine: Machine, place: _Place, user: EngineFlags)
         for name, value in defaults.items()
         if not user.has(name)
     ]
-    if processors := _processors(options, machine, user):
-        ours += [_PROCESSORS_FLAG, *processors]
+    settings = {"transport": options.transport, **part.settings}
     # The user's come later, so that they also win in a spelling that `has` does not know.
-    theirs = user.words(_TRANSFER_FLAG, _PROCESSORS_FLAG)
-    return [*ours, *theirs, _TRANSFER_FLAG, _transfer_config(options.transport, user)]
+    return [*ours, *part.flags, _TRANSFER_FLAG, _transfer_config(settings, user)]
 
 
 def _processors(options: Options, machine: Machine, user: EngineFlags) -> list[str]:
@@ -115,12 +143,12 @@ def _processors(options: Options, machine: Machine, user: EngineFlags) -> list[s
     return [*given, FORCING_PROCESSOR] if is_wanted and is_taken else given
 
 
-def _transfer_config(transport: str, user: EngineFlags) -> str:
+def _transfer_config(settings: dict[str, str], user: EngineFlags) -> str:
     given = user.json_object(_TRANSFER_FLAG)
     config: dict[str, object] = {"kv_connector": CONNECTOR_NAME, "kv_role": "kv_both"}
     connector = given.get("kv_connector", CONNECTOR_NAME)
     if connector == CONNECTOR_NAME:
-        config["kv_connector_extra_config"] = {"transport": transport, "host": ENGINE_HOST}
+        config["kv_connector_extra_config"] = settings
     elif CONNECTOR_NAME not in json.dumps(given):  # As it is in a MultiConnector's list.
         raise ConfigError(f"{_TRANSFER_FLAG} names {connector}, but `up` needs {CONNECTOR_NAME}")
     return json.dumps(merged(config, given))

@@ -26,6 +26,7 @@ from kvferry.router import Pool, Router, Settings, listen, local_url, on_stop_si
 from kvferry.router.sight import log_requests_to
 from kvferry.transfer import Canceller
 from kvferry.transfer.secret import VARIABLE as SECRET_VARIABLE
+from kvferry.transfer.secret import is_loopback, load_secret
 
 _PROGRESS_S = 0.25
 _EXIT_MARGIN_S = 15
@@ -37,8 +38,8 @@ def up(options: Options, display: Display) -> int:
 
     What can be known to be wrong beforehand raises ConfigError before any engine starts.
     """
-    secret = os.environ.get(SECRET_VARIABLE) or secrets.token_hex(32)
-    env = {**os.environ, SECRET_VARIABLE: secret}
+    secret = _choose_secret(options)
+    env = {**os.environ, **({SECRET_VARIABLE: secret} if secret else {})}
     machine = inspect_machine(env)
     plans = plan_engines(options, machine, env)
     with ExitStack() as stack:
@@ -46,15 +47,26 @@ def up(options: Options, display: Display) -> int:
         log_dir = _make_log_dir(options.log_dir)
         canceller = stack.enter_context(Canceller(secret))
         members = [stack.enter_context(closing(Supervisor(p, log_dir, display))) for p in plans]
-        settings = Settings(secret=os.fsencode(secret))
+        loaded = load_secret(secret)
+        settings = Settings(
+            secret=loaded.key, loopback_only=loaded.loopback_only, resume=options.resume
+        )
         router = Router(Pool(member.engine for member in members), canceller.cancel, settings)
         log_requests_to(stack.enter_context(closing(_request_log(log_dir))))
         hardware = f"GPU {','.join(machine.gpus)}" if machine.gpus else "the CPU"
-        display.say(
-            f"Starting {options.prefill} prefill and {options.decode} decode engines "
-            f"for {options.model} on {hardware}.\nLogs: {log_dir}"
-        )
+        fleet = " and ".join(f"{count} {role}" for role, count in options.counts.items() if count)
+        display.say(f"Starting {fleet} engines for {options.model} on {hardware}.\nLogs: {log_dir}")
         return uvloop.run(_Run(options, members, router, listener, display).main())
+
+
+def _choose_secret(options: Options) -> str | None:
+    """None means the user's key file, which a trainer on this host finds by itself."""
+    given = os.environ.get(SECRET_VARIABLE) or None
+    if given or not options.capture:
+        return given or secrets.token_hex(32)
+    if not is_loopback(options.host):
+        raise ConfigError(f"trainers on other hosts need a secret: set {SECRET_VARIABLE}")
+    return None
 
 
 def _request_log(log_dir: Path) -> logging.Handler:

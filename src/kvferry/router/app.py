@@ -11,9 +11,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvferry.router import control, guards, page, routes
+from kvferry.router.attempts import no_engine
 from kvferry.router.bodies import Body
+from kvferry.router.capture import Capture, is_capture
 from kvferry.router.dialects import Dialect
-from kvferry.router.dispatch import Dispatch, no_engine
+from kvferry.router.dispatch import Dispatch
 from kvferry.router.errors import ApiError
 from kvferry.router.fleet import Fleet, Source
 from kvferry.router.models import list_models
@@ -124,6 +126,8 @@ class Router:
     ) -> web.StreamResponse:
         body = Body(await guards.read_body(request), dialect)
         call = self._fleet.call(request, dialect, _JSON)
+        if is_capture(self.pool, dialect, body):
+            return await Capture(self._fleet, call, body, record).run()
         return await Dispatch(self._fleet, request, call, body, record).run()
 
     async def _opaque(self, request: web.Request, record: Record) -> web.StreamResponse:

@@ -48,8 +48,10 @@ class _Suspect:
 class Attempts:
     """Every limit counts from the last time that the client got more of its answer."""
 
-    def __init__(self, pool: Pool, settings: Settings, model: str | None) -> None:
-        self._pool, self._settings, self._model = pool, settings, model
+    def __init__(
+        self, pool: Pool, settings: Settings, model: str | None, roles: tuple[Role, ...]
+    ) -> None:
+        self._pool, self._settings, self._model, self._roles = pool, settings, model, roles
         self._falls = 0  # Of the present leg's engine, as the leg began.
         self._unsuited: set[Engine] = set()
         self.on_progress()
@@ -64,7 +66,7 @@ class Attempts:
     def candidates(self, role: Role | None = None) -> list[Engine]:
         return [
             engine
-            for engine in self._pool.ready(self._model)
+            for engine in self._ready()
             if role in (None, engine.role)
             and engine not in self._unsuited
             and self._avoided.get(engine) != engine.falls
@@ -112,8 +114,8 @@ class Attempts:
         if self._failures >= self._settings.max_attempts:
             raise all_failed()
         while not self.candidates():
-            ready = set(self._pool.ready(self._model))
-            if self._pool._closed or self._waited_s >= self._settings.engine_wait_s:
+            ready = set(self._ready())
+            if self._pool.closed or self._waited_s >= self._settings.engine_wait_s:
                 raise all_failed() if ready else no_engine()
             if not ready:
                 await self._sleep(_POLL_S)
@@ -123,6 +125,9 @@ class Attempts:
                 await self._sleep(min(BACK_OFF_S * 2**self._back_offs, _MAX_BACK_OFF_S))
                 self._back_offs += 1
                 self._avoided.clear()
+
+    def _ready(self) -> list[Engine]:
+        return [engine for engine in self._pool.ready(self._model) if engine.role in self._roles]
 
     async def _sleep(self, seconds: float) -> None:
         began_s = time.monotonic()

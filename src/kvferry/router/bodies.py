@@ -15,6 +15,7 @@ from typing import Self
 import msgspec
 from msgspec import Raw
 
+from kvferry.protocol.capture import CAPTURE
 from kvferry.router.dialects import Dialect, is_set
 from kvferry.router.errors import ApiError, LegFailed
 from kvferry.router.guards import MAX_DEPTH, is_too_deep
@@ -22,8 +23,10 @@ from kvferry.router.guards import MAX_DEPTH, is_too_deep
 _PARAMS = "kv_transfer_params"
 _CACHED = "remote_prefill_cached_tokens"
 _BYTES_PER_TOKEN = 4
+_TOKENS_PER_UNIT = 256  # A prefill of this many tokens counts as much work as one more request.
 _TOKEN_IDS = re.compile(rb"\[[\s\[]*\d")
 _TOO_DEEP = f"The request body is nested too deeply: the limit is {MAX_DEPTH} levels."
+_TRUE = Raw(b"true")
 _Fields = dict[str, Raw]
 _decode_fields = msgspec.json.Decoder(_Fields).decode
 
@@ -85,7 +88,8 @@ class Body:
     def __init__(self, data: bytes, dialect: Dialect) -> None:
         self._dialect = dialect
         self._fields = _parse(data)
-        self._fields.pop(_PARAMS, None)
+        given = bytes(self._fields.pop(_PARAMS, b""))
+        self.asks_for_capture = given.startswith(b"{") and _parse(given).get(CAPTURE) == _TRUE
         self._params: Mapping[str, object] = {}  # Ours, for both legs.
         # vLLM merges `vllm_xargs` into the dictionary from which a connector reads its params.
         extras = self.raw("vllm_xargs")
@@ -120,6 +124,11 @@ class Body:
         if _TOKEN_IDS.match(self.prompt):
             return self.prompt.count(b",") + 1
         return len(self.prompt) // _BYTES_PER_TOKEN
+
+    @property
+    def cost(self) -> float:
+        """The work of its prefill."""
+        return 1 + self.tokens / _TOKENS_PER_UNIT
 
     def for_prefill(self, handoff: str) -> bytes:
         fields: dict[str, object] = {

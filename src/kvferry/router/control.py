@@ -27,6 +27,9 @@ def obey(pool: Pool, body: bytes) -> list[Engine]:
         raise ApiError(400, "invalid_order", f"The order is not valid: {error}.") from None
     if not (engines := [engine for engine in pool.engines if engine.url == url]):
         raise ApiError(404, "unknown_engine", "The router has no engine at this URL.")
+    if order.role and any((one.role == "capture") != (order.role == "capture") for one in engines):
+        message = "An engine captures by how it was started, so no order can change that."
+        raise ApiError(400, "invalid_order", message)
     for engine in engines:
         if order.role not in (None, engine.role):
             logger.info("%s becomes a %s engine", engine, order.role)

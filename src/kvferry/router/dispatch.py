@@ -31,11 +31,7 @@ from kvferry.router.resume import Diverged, Journal
 from kvferry.router.routes import PLAIN
 from kvferry.router.sight import Record
 
-__all__ = ["Dispatch", "no_engine"]
-
 MAX_PREFILL_TRIES = 3
-
-_TOKENS_PER_UNIT = 256  # A prefill of this many tokens counts as much work as one more request.
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +54,10 @@ class Dispatch:
             self._keys = prefix_keys(body.prompt, body.cache_scope)
             if fleet.settings.resume and isinstance(call.dialect, Completions) and body.streams:
                 self._journal = Journal(body, isinstance(call.dialect, Chat))
-        self._attempts = Attempts(fleet.pool, fleet.settings, self._model)
+        # A capture engine would hold a generation's blocks for a trainer, but it can tokenize.
+        others: tuple[Role, ...] = () if call.dialect.for_prefill else ("capture",)
+        roles: tuple[Role, ...] = ("prefill", "decode", *others)
+        self._attempts = Attempts(fleet.pool, fleet.settings, self._model, roles)
         self._refused = False
         self._open_ticket: str | None = None
         self._first_offer: Offered | None = None
@@ -100,7 +99,7 @@ class Dispatch:
         # Chosen only now, by the load as it is after the prefill.
         if (engine := self._pick("decode")) is None:
             self._cancel_offer()
-            engine, offered = self._pick("prefill"), None
+            engine, offered = self._pick("prefill") or self._pick("capture"), None
         if engine is None:
             raise _AskAgain
         if offered is None:
@@ -146,7 +145,7 @@ class Dispatch:
 
     async def _prefill(self, body: Body) -> Offered | None:
         """Have the prompt's cache offered. With None, the answering engine computes it itself."""
-        cost = 1 + body.tokens / _TOKENS_PER_UNIT
+        cost = body.cost
         for _ in range(MAX_PREFILL_TRIES):
             if (engine := self._pick("prefill", cost)) is None:
                 break

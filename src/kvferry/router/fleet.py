@@ -38,7 +38,7 @@ class Fleet:
         self.pool, self.cancel, self.settings = pool, cancel, settings
         self.sight = Sight(pool)
         self.connections = Connections()
-        roles: tuple[Role, ...] = ("prefill", "decode")
+        roles: tuple[Role, ...] = ("prefill", "decode", "capture")
         self.policies: dict[Role, Policy] = {role: policy_named(settings.policy) for role in roles}
         key = settings.engine_key
         self._credentials = {} if key is None else {"authorization": f"Bearer {key}"}

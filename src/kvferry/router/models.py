@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 from aiohttp import web
 
-from kvferry.router.dispatch import no_engine
+from kvferry.router.attempts import no_engine
 from kvferry.router.errors import LegFailed
 from kvferry.router.fleet import Fleet
 from kvferry.router.legs import Call, Reply, open_leg

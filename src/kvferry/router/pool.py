@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from typing import Literal
 from urllib.parse import urlsplit
 
-Role = Literal["prefill", "decode"]
+Role = Literal["prefill", "decode", "capture"]
 State = Literal["starting", "ready", "down"]
 Key = tuple[str, Role]
 
@@ -115,7 +115,7 @@ class Pool:
         self.engines = list({engine.key: engine for engine in engines}.values())
         self.on_added: Callable[[Engine], None] = lambda _: None
         self._members: dict[str, set[Key]] = {"": {engine.key for engine in self.engines}}
-        self._closed = False
+        self.closed = False
 
     def sync(self, source: str, members: Mapping[str, Role]) -> None:
         """Set all the engines that one source of discovery knows of now."""
@@ -134,7 +134,7 @@ class Pool:
 
     def close(self) -> None:
         """Cut every open leg, and offer no engine for a retry."""
-        self._closed = True
+        self.closed = True
         for engine in self.engines:
             engine.cut_legs()
 
@@ -143,7 +143,7 @@ class Pool:
 
         A model that no engine is known to have may go to any, which then says so itself.
         """
-        if self._closed:
+        if self.closed:
             return []
         having = [engine for engine in self.engines if model in engine.models] or self.engines
         return [e for e in having if e.state == "ready" and e.listed and not e.draining]

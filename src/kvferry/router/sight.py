@@ -38,6 +38,7 @@ class Record:
     skipped: str | None = None  # Why there was no handoff.
     prefill: str | None = None
     decode: str | None = None
+    capture: str | None = None
     retries: int = 0
     resumes: int = 0
     prefill_s: float | None = None

@@ -14,10 +14,11 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from kvferry.engines.vllm import faults
 from kvferry.engines.vllm.metadata import Address, Orders, Reports
 from kvferry.engines.vllm.metrics import PromMetrics, Stats
+from kvferry.engines.vllm.planes import captures
 from kvferry.engines.vllm.scheduler import SchedulerSide
 from kvferry.engines.vllm.settings import read_settings
 from kvferry.engines.vllm.support import refuse_unsupported
-from kvferry.engines.vllm.worker import WorkerSide
+from kvferry.engines.vllm.worker import CaptureWorker, WorkerSide
 from kvferry.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         return 1
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Address]) -> None:
-        self._scheduler.exports.senders = tuple(metadata[r].endpoint for r in sorted(metadata))
+        self._scheduler.on_handshake(metadata)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.imports.on_new_request(request)
@@ -97,15 +98,13 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.shutdown()
-        self._worker = WorkerSide(
-            self._vllm_config, self._kv_cache_config, self._settings, kv_caches
-        )
+        side = CaptureWorker if captures(self._vllm_config) else WorkerSide
+        self._worker = side(self._vllm_config, self._kv_cache_config, self._settings, kv_caches)
 
     def get_handshake_metadata(self) -> Address | None:
         if self._worker is None:
             raise ConfigError("KVFerryConnector does not support workers that register no cache")
-        sender = self._worker.rank.sender
-        return None if sender is None else Address(sender.endpoint)
+        return self._worker.address()
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
         # The first hook of a step in both model runners, so transfers run beside the forward pass.

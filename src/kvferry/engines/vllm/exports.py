@@ -9,7 +9,7 @@ from vllm.v1.request import RequestStatus
 
 from kvferry.engines.vllm.prompts import inputs_of
 from kvferry.engines.vllm.shared import Shared, handoff_tokens, params_of
-from kvferry.protocol.coordinator import Announce, Ended, Fill
+from kvferry.protocol.coordinator import Announce, Ended, Fill, Inputs
 from kvferry.protocol.ids import is_id, new_id
 from kvferry.protocol.offers import Ending
 from kvferry.protocol.tickets import Endpoint, Ticket
@@ -33,15 +33,14 @@ class Exports:
         self._held_blocks = 0
 
     def on_scheduled(self, request: Any) -> None:
-        params = params_of(request)
-        if request in self._handoffs or not (self.senders and params.get("do_remote_decode")):
+        if request in self._handoffs or not (self.senders and self._is_wanted(request)):
             return
-        given = params.get("handoff")
+        given = params_of(request).get("handoff")
         if given is not None and not is_id(given):
             logger.warning("request %r: ignoring a malformed handoff id", request.request_id)
         handoff = self._handoffs[request] = given if is_id(given) else self._families.id_of(request)
-        if handoff_tokens(request):
-            task = Announce(handoff, inputs_of(request, self._shared.config))
+        if self._tokens(request):
+            task = Announce(handoff, self._inputs(request))
             self._shared.coordinator.announce(request, task)
             self._families.join(request, handoff)
 
@@ -49,19 +48,18 @@ class Exports:
         self, request: Any, blocks: list[list[int]]
     ) -> tuple[bool, dict[str, Any] | None]:
         """Return whether the blocks are held, and the params for the decode leg."""
-        shared, tokens = self._shared, handoff_tokens(request)
+        shared, tokens = self._shared, self._tokens(request)
         if (handoff := self._handoffs.pop(request, None)) is None:
             return False, None
         if request.status not in _COMPLETE or request.num_computed_tokens < tokens:
             shared.coordinator.stop_export(request)
             return False, None
-        task = Fill(shared.covering(blocks, tokens), tokens)
+        task = self._fill(blocks, tokens)
         if held := shared.coordinator.fill(request, task):
             self._count_held(task, 1)
         # Even with nothing to offer there is a ticket: a batch's other prompts depend on it.
         ticket = Ticket(handoff, self.senders, shared.settings.lease_s)
-        signed = shared.secret.signer.sign(ticket)
-        return held, {"do_remote_prefill": True, "do_remote_decode": False, "ticket": signed}
+        return held, self._params(request, shared.secret.signer.sign(ticket))
 
     def on_ended(self, ended: Ended[Any]) -> bool:
         """True if the request's blocks were held, and may now be freed."""
@@ -75,6 +73,23 @@ class Exports:
     def _count_held(self, task: Fill, sign: int) -> None:
         self._held_blocks += sign * sum(map(len, task.blocks))
         self._shared.stats.set_held_blocks(self._held_blocks)
+
+    # What is offered. A capture engine differs in these.
+
+    def _is_wanted(self, request: Any) -> bool:
+        return bool(params_of(request).get("do_remote_decode"))
+
+    def _inputs(self, request: Any) -> Inputs:
+        return inputs_of(request, self._shared.config)
+
+    def _tokens(self, request: Any) -> int:
+        return handoff_tokens(request)
+
+    def _fill(self, blocks: list[list[int]], tokens: int) -> Fill:
+        return Fill(self._shared.covering(blocks, tokens), tokens)
+
+    def _params(self, request: Any, ticket: str) -> dict[str, Any]:
+        return {"do_remote_prefill": True, "do_remote_decode": False, "ticket": ticket}
 
 
 class _Families:

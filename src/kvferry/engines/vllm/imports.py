@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from kvferry.engines.vllm.choices import narrow_forcing
+from kvferry.engines.vllm.planes import captures
 from kvferry.engines.vllm.prompts import inputs_of
 from kvferry.engines.vllm.shared import Shared, handoff_tokens, params_of
 from kvferry.errors import Failure, TransferError
@@ -42,8 +43,8 @@ class Imports:
         except TransferError as error:
             self._count_failure(request, error.code.value, error.detail)
             return
-        if not shared.config.kv_transfer_config.is_kv_consumer:
-            self._count_failure(request, "role", "this engine's kv_role is kv_producer")
+        if not shared.config.kv_transfer_config.is_kv_consumer or captures(shared.config):
+            self._count_failure(request, "role", "this engine is a kv_producer, or captures")
             shared.coordinator.abandon(ticket)
         elif request.abort_immediately:
             # The front end rejected the request. This stand-in has its ticket, not its prompt.

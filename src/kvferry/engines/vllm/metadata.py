@@ -8,6 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from kvferry.protocol.capture import Source
 from kvferry.protocol.coordinator import Task
 from kvferry.protocol.ledger import Order, Report
 from kvferry.protocol.tickets import Endpoint
@@ -16,6 +17,7 @@ from kvferry.protocol.tickets import Endpoint
 @dataclass
 class Address(KVConnectorHandshakeMetadata):
     endpoint: Endpoint
+    source: Source | None = None  # of a capture engine
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Orders(KVConnectorMetadata):
 class Reports(KVConnectorWorkerMetadata):
     reports: list[Report]
     echoed: set[str]
+    source: Source | None = None  # which changes with the weights
 
     def aggregate(self, other: "Reports") -> "Reports":
-        return Reports(self.reports + other.reports, self.echoed | other.echoed)
+        source = self.source or other.source
+        return Reports(self.reports + other.reports, self.echoed | other.echoed, source)

@@ -4,15 +4,18 @@ from typing import Any
 
 from vllm.utils.network_utils import get_ip
 
+from kvferry.engines.vllm import planes
+from kvferry.engines.vllm.captures import Captures
 from kvferry.engines.vllm.core import Core
 from kvferry.engines.vllm.discovery import start_heartbeats
 from kvferry.engines.vllm.exports import Exports
 from kvferry.engines.vllm.imports import Imports
-from kvferry.engines.vllm.metadata import Orders, Reports
+from kvferry.engines.vllm.metadata import Address, Orders, Reports
 from kvferry.engines.vllm.metrics import Stats
 from kvferry.engines.vllm.settings import Settings
 from kvferry.engines.vllm.shared import Shared
 from kvferry.engines.vllm.vitals import Vitals
+from kvferry.protocol.capture import Source
 from kvferry.protocol.coordinator import Announce
 
 
@@ -20,7 +23,11 @@ class SchedulerSide:
     def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
         self._shared = Shared(config, cache_config, settings)
         self.coordinator = self._shared.coordinator
-        self.exports = Exports(self._shared)
+        self.exports = (
+            Captures(self._shared, planes.find_layer(cache_config)[1])
+            if planes.captures(config)
+            else Exports(self._shared)
+        )
         self.imports = Imports(self._shared)
         self._pulse = start_heartbeats(config, settings, self._shared.secret, get_ip)
         core = Core()
@@ -39,6 +46,11 @@ class SchedulerSide:
     @property
     def needs_steps(self) -> bool:
         return self.coordinator.needs_steps or bool(self.imports.failed) or self._unpublished
+
+    def on_handshake(self, by_rank: dict[int, Address]) -> None:
+        self.exports.senders = tuple(by_rank[rank].endpoint for rank in sorted(by_rank))
+        for address in by_rank.values():
+            self._note_source(address.source)
 
     def on_engine_fault(self) -> None:
         self.imports.on_engine_fault()
@@ -59,6 +71,7 @@ class SchedulerSide:
         reports = output.kv_connector_worker_meta
         if not isinstance(reports, Reports):
             return
+        self._note_source(reports.source)
         repeats = reports.echoed - self.imports.failed
         self.imports.failed -= reports.echoed
         received = set(output.finished_recving or ()) - repeats
@@ -79,3 +92,7 @@ class SchedulerSide:
             return None
         stats, self._shared.stats = self._shared.stats, Stats()
         return stats
+
+    def _note_source(self, source: Source | None) -> None:
+        if source is not None and isinstance(self.exports, Captures):
+            self.exports.source = source

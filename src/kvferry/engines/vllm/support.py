@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from kvferry.engines.vllm.planes import captures
 from kvferry.engines.vllm.versions import FULL_ATTENTION, cache_groups
 from kvferry.errors import ConfigError
 
@@ -10,7 +11,6 @@ _KINDS = {
     "SlidingWindow": "sliding-window attention",
     "MLAAttention": "multi-head latent attention (MLA)",
     "Mamba": "recurrent state (Mamba, gated delta net)",
-    "HiddenStateCache": "hidden-state extraction",
 }
 _PARALLEL_SIZES = (
     "pipeline_parallel_size",
@@ -21,7 +21,9 @@ _PLAIN_CACHE_DTYPES = ("auto", "float16", "bfloat16", "float32")
 
 
 def refuse_unsupported(config: Any, cache_config: Any) -> None:
-    if found := [*_in_engine(config), *_in_cache(cache_config)]:
+    # A capture engine hands off none of the model's own cache.
+    in_cache = () if captures(config) else _in_cache(cache_config)
+    if found := [*_in_engine(config), *in_cache]:
         raise ConfigError(f"KVFerryConnector does not support {'; '.join(found)}")
 
 
@@ -29,10 +31,14 @@ def _in_engine(config: Any) -> Iterator[str]:
     for name in _PARALLEL_SIZES:
         if (size := getattr(config.parallel_config, name)) > 1:
             yield f"{name} {size}"
-    if (speculative := config.speculative_config) is not None:
-        yield f"speculative decoding ({speculative.method})"
-    if (dtype := config.cache_config.cache_dtype) not in _PLAIN_CACHE_DTYPES:
-        yield f"a quantized cache (kv_cache_dtype {dtype})"
+    if captures(config):
+        if not config.kv_transfer_config.is_kv_producer:
+            yield "capturing hidden states as kv_consumer"
+    else:
+        if (speculative := config.speculative_config) is not None:
+            yield f"speculative decoding ({speculative.method})"
+        if (dtype := config.cache_config.cache_dtype) not in _PLAIN_CACHE_DTYPES:
+            yield f"a quantized cache (kv_cache_dtype {dtype})"
     if config.model_config.enable_sleep_mode:
         yield "sleep mode, which unmaps the cache"
     if (runner := config.model_config.runner_type) != "generate":

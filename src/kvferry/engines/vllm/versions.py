@@ -1,6 +1,7 @@
 """Everything that differs between the vLLM versions that the connector supports."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 FULL_ATTENTION = "FullAttention"
@@ -22,6 +23,11 @@ def reads_every_reply() -> bool:
     from vllm.v1.executor.multiproc_executor import WorkerProc
 
     return hasattr(WorkerProc.ResponseStatus, "FAILURE_WITH_KV_OUTPUT")
+
+
+def declared_plane_axis() -> int | None:
+    """This module makes every layer [blocks, heads, tokens, content], and planes count as heads."""
+    return 1 if find_spec("vllm.v1.kv_cache_layout") else None
 
 
 def _describe(group: Any) -> Group:

@@ -3,7 +3,7 @@
 import { byId, fillRows, fromTemplate, setBar, write } from "./dom.js";
 import { count, percent } from "./format.js";
 
-export const ROLES = ["prefill", "decode"];
+export const ROLES = ["prefill", "decode", "capture"];
 // In a long table, what needs attention must not be below the fold.
 const ORDER = ["down", "starting", "draining", "ready", "drained"];
 const TONES = { ready: "good", starting: "warn", draining: "warn", down: "bad" };
@@ -25,6 +25,7 @@ export function showEngines(latest) {
 function showRole(role) {
   const section = byId(role);
   const all = engines.filter((engine) => engine.role === role);
+  section.hidden = role === "capture" && !all.length;
   const shown = all.filter(matchesFilter);
   const fullLoad = Math.max(FULL_LOAD_AT_LEAST, ...all.map((engine) => engine.outstanding));
   write(section.querySelector("small"), summary(all));

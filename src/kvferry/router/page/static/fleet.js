@@ -23,11 +23,14 @@ export function showFleet(status) {
 /** What an operator must know first, as `[text, tone]`. The text is empty when all is well. */
 export function diagnose({ state, engines }) {
   const ready = engines.filter((engine) => engine.state === "ready");
-  const lacking = ROLES.find((role) => !ready.some((engine) => engine.role === role));
+  const captures = engines.filter((engine) => engine.role === "capture").length;
+  const isNeeded = (role) => (role === "capture" ? captures > 0 : captures < engines.length);
+  const lacking = ROLES.find((role) => isNeeded(role) && !ready.some((one) => one.role === role));
   if (state === "draining") return ["The router is draining, and takes no new requests.", "warn"];
   if (!engines.length) return ["The router has no engines, so it cannot serve requests.", "bad"];
   if (state === "starting") return ["The engines are starting.", "warn"];
   if (!ready.length) return ["No engine is ready, so requests fail.", "bad"];
+  if (lacking === "capture") return ["No capture engine is ready, so trainers wait.", "warn"];
   if (lacking) return [`No ${lacking} engine is ready, so there are no handoffs.`, "warn"];
   return ["", ""];
 }

@@ -1,0 +1,231 @@
+"""`HiddenStateClient`: asks for a prompt's hidden states, and pulls them from the engine."""
+
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from kvferry.errors import ConfigError, UsageError
+from kvferry.hidden.errors import BadSample, CaptureError, Passing
+from kvferry.hidden.http import Server
+from kvferry.hidden.puller import Puller
+from kvferry.hidden.sample import Sample
+from kvferry.protocol.capture import CAPTURE, Handle, Source, pack_tokens, unpack_tokens
+from kvferry.transfer import arguments
+from kvferry.transfer.secret import load_secret
+from kvferry.transport import candidates
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_S, _MAX_PAUSE_S = 0.05, 2.0
+_LEAST_TRY_S = 1.0
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Info:
+    model: str  # As it is served.
+    root: str  # The checkpoint's name or path.
+    max_tokens: int
+
+
+class HiddenStateClient:
+    """Threads may share it. A copy in another process, by fork or pickle, connects anew."""
+
+    def __init__(
+        self,
+        url: str | None,
+        model: str | None = None,
+        *,
+        secret: str | bytes | None = None,
+        api_key: str | None = None,
+        transport: str = "auto",
+        timeout_s: float = 300,
+    ) -> None:
+        key = api_key or os.environ.get("KVFERRY_API_KEY")
+        self._server = None if url is None else Server(url, key)
+        load_secret(secret)
+        candidates(transport)
+        self._model, self._secret, self._transport = model, secret, transport
+        self._timeout_s = arguments.check_seconds("timeout_s", timeout_s, ConfigError)
+        self.source: Source | None = None
+        self._info: Info | None = None
+        self._start_afresh()
+
+    def fetch(self, token_ids: Any) -> Sample:
+        """Faults of engines and transfers are tried again, for up to `timeout_s`."""
+        ids = _checked(token_ids)
+        if len(ids) > (limit := self.info().max_tokens):
+            raise BadSample(f"the sample has {len(ids)} tokens, and the engine takes {limit}")
+        body = {"model": self.info().model, "prompt": ids, "max_tokens": 1, "temperature": 0}
+        body["kv_transfer_params"] = {CAPTURE: True}
+
+        def once(left_s: float) -> Sample:
+            reply = self._call("/v1/completions", body, left_s)
+            return self._pull(_handle_in(reply), pack_tokens(ids), left_s)
+
+        return self._persist(once)
+
+    def pull(self, handle: str, token_ids: Any = None) -> Sample:
+        """For the `kv_transfer_params.handle` of a reply that the caller got itself."""
+        parsed = Handle.decode(handle)
+        tokens = parsed.tokens if token_ids is None else pack_tokens(_checked(token_ids))
+        try:
+            return self._pull(parsed, tokens, self._timeout_s)
+        except Passing as fault:
+            if self._server is None:
+                raise CaptureError(str(fault)) from None
+            logger.warning("fetching a sample again: %s", fault)
+        return self.fetch(unpack_tokens(tokens))
+
+    def release(self, handle: str) -> None:
+        """Free an offer unread."""
+        self._own_puller().release(Handle.decode(handle))
+
+    def info(self) -> Info:
+        if self._info is None:
+            listing = self._persist(lambda left_s: self._call("/v1/models", None, left_s))
+            self._info = _choose_model(listing, self._model)
+        return self._info
+
+    def post(self, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        """Any JSON route of the model, such as /tokenize, with the retries of `fetch`."""
+        named = {"model": self.info().model, **body}
+        return self._persist(lambda left_s: self._call(path, named, left_s))
+
+    def expect(self, source: Source) -> None:
+        """Take samples only from this source. Otherwise the first sample decides."""
+        with self._lock:
+            self._check_source(source)
+            self.source = source
+
+    def close(self) -> None:
+        """Samples stay valid. Calls under way fail."""
+        self._closed.set()
+        if self._puller is not None and self._puller.pid == os.getpid():
+            self._puller.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | dict.fromkeys(("_lock", "_closed", "_puller"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._puller: Puller | None = None
+        _clients.add(self)
+
+    def _own_puller(self) -> Puller:
+        with self._lock:
+            self._check_open()
+            if self._puller is None:
+                self._puller = Puller(self._secret, self._transport)
+                weakref.finalize(self, _close_later, self._puller).atexit = False
+            return self._puller
+
+    def _call(self, path: str, body: object, left_s: float) -> dict[str, Any]:
+        if self._server is None:
+            raise UsageError("this client has no URL, so it can only pull")
+        return self._server.call(path, body, left_s)
+
+    def _pull(self, handle: Handle, tokens: bytes, left_s: float) -> Sample:
+        puller = self._own_puller()
+        try:
+            self._check_source(handle.source)
+        except (CaptureError, Passing):
+            puller.release(handle)
+            raise
+        sample = puller.pull(handle, tokens, min(left_s, arguments.PULL_TIMEOUT_S))
+        self.expect(handle.source)  # Only now, since the pull is what proves it.
+        return sample
+
+    def _check_source(self, source: Source) -> None:
+        if not source.model_digest:
+            raise Passing("the engine's weights were updated, and it has no weights_id for them")
+        for name in Source.__struct_fields__ if self.source else ():
+            if (new := getattr(source, name)) != (old := getattr(self.source, name)):
+                raise CaptureError(f"an engine's {name} is {new}, and earlier samples had {old}")
+
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise CaptureError("the client was closed")
+
+    def _persist(self, once: Callable[[float], T]) -> T:
+        deadline_s, pause_s = time.monotonic() + self._timeout_s, _FIRST_PAUSE_S
+        while True:
+            self._check_open()
+            try:
+                return once(max(deadline_s - time.monotonic(), _LEAST_TRY_S))
+            except Passing as fault:
+                if time.monotonic() + pause_s >= deadline_s:
+                    raise CaptureError(f"gave up after {self._timeout_s:g} s: {fault}") from None
+                logger.warning("trying again: %s", fault)
+            self._closed.wait(pause_s)
+            pause_s = min(2 * pause_s, _MAX_PAUSE_S)
+
+
+def _checked(token_ids: Any) -> list[int]:
+    try:
+        ids = np.asarray(token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids)
+    except ValueError:
+        raise BadSample("token ids must be one flat sequence") from None
+    if not ids.size:
+        raise BadSample("the sample has no tokens")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise BadSample(f"token ids must be one sequence of integers, not {token_ids!r:.80}")
+    if len(wrong := ids[(ids < 0) | (ids >= 1 << 31)]):
+        raise BadSample(f"token id {wrong[0]} is out of range")
+    return list(ids.tolist())
+
+
+def _handle_in(reply: dict[str, Any]) -> Handle:
+    params = reply.get("kv_transfer_params") or {}
+    if "handle" in params:
+        return Handle.decode(params["handle"])
+    if "error" in params:
+        raise ConfigError(str(params["error"]))
+    if any(choice.get("finish_reason") == "abort" for choice in reply.get("choices", ())):
+        raise Passing("the engine aborted the request")
+    raise ConfigError("this engine captures no hidden states: start one by `kvferry up --capture`")
+
+
+def _choose_model(listing: dict[str, Any], wanted: str | None) -> Info:
+    cards = [card for card in listing.get("data", ()) if not card.get("parent")]
+    fitting = [card for card in cards if wanted in (None, card["id"])]
+    # One model may be served under several names.
+    if len({card.get("root") for card in fitting}) != 1:
+        problem = "name the model" if fitting else f"there is no model {wanted!r}"
+        raise ConfigError(f"{problem}: the server has {[card['id'] for card in cards]}")
+    card = fitting[0]
+    # vLLM wants room for one token of output.
+    return Info(card["id"], card.get("root") or card["id"], card["max_model_len"] - 1)
+
+
+def _close_later(puller: Puller) -> None:
+    """A collector may run on one of the threads that closing waits for."""
+    if puller.pid == os.getpid():
+        threading.Thread(target=puller.close, daemon=True).start()
+
+
+def _after_fork() -> None:
+    for client in list(_clients):
+        client._start_afresh()
+
+
+_clients: "weakref.WeakSet[HiddenStateClient]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,73 @@
+"""From a handle to a sample, with no HTTP and no second try."""
+
+import os
+import threading
+from functools import partial
+from typing import Any
+
+import torch
+
+from kvferry.errors import ConfigError, Failure, TransferError
+from kvferry.hidden.arena import Arena
+from kvferry.hidden.errors import CaptureError, Passing
+from kvferry.hidden.sample import Sample
+from kvferry.protocol.capture import Handle, Source, digest_tokens, unpack_tokens
+from kvferry.transfer import Canceller, Receiver
+from kvferry.transfer.secret import VARIABLE, load_secret
+
+_SECRETS_DIFFER = (Failure.BAD_TICKET, Failure.UNAUTHORIZED)
+_LASTING = (Failure.VERSION, Failure.LAYOUT, Failure.TRANSPORT)
+
+
+class Puller:
+    """It belongs to one process."""
+
+    def __init__(self, secret: str | bytes | None, transport: str) -> None:
+        self.pid = os.getpid()
+        self._signer, self._canceller = load_secret(secret).signer, Canceller(secret)
+        self._new_receiver = partial(Receiver, secret=secret, transport=transport)
+        self._arenas: dict[tuple[Source, int], Arena] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def pull(self, handle: Handle, tokens: bytes, timeout_s: float) -> Sample:
+        """`tokens` are the caller's own, so the handle of another prompt finds nothing."""
+        try:
+            self._signer.verify(handle.ticket)  # Before any memory is set aside for it.
+            return self._pull(handle, tokens, timeout_s)
+        except TransferError as error:
+            if error.code in _SECRETS_DIFFER:
+                raise ConfigError(f"the engine's {VARIABLE} is needed here ({error})") from None
+            self.release(handle)
+            if error.code in _LASTING:
+                raise ConfigError(f"cannot pull from this engine: {error}") from None
+            raise Passing(f"the pull failed: {error}") from None
+
+    def release(self, handle: Handle) -> None:
+        self._canceller.cancel(handle.ticket)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for arena in self._arenas.values():
+            arena.close()
+        self._canceller.close()
+
+    def _pull(self, handle: Handle, tokens: bytes, timeout_s: float) -> Sample:
+        source, ids = handle.source, unpack_tokens(tokens)
+        options: dict[str, Any] = {"tokens": len(ids), "timeout_s": timeout_s}
+        with self._lock:
+            if self._closed:
+                raise CaptureError("the client was closed")
+            if (key := (source, handle.block_size)) not in self._arenas:
+                self._arenas[key] = Arena(*key, self._new_receiver)
+            room = self._arenas[key].take(len(ids))
+            binding = source.binding(digest_tokens(tokens))
+            pull = room.receiver.pull(handle.ticket, room.blocks, binding=binding, **options)
+        try:
+            pull.result()
+        finally:
+            if not pull.done():  # Ctrl-C. The room may go only when nothing writes it.
+                pull.cancel()
+                pull.exception()
+        return Sample(torch.from_numpy(ids), room.rows, source.layer_ids)

@@ -1,0 +1,51 @@
+"""Real capture engines, with the flags that `kvferry up` gives them, and a router."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvferry.launch.capture import capture_flags, choose_layers, read_config
+from kvferry.launch.flags import EngineFlags
+from tests.launch.command import Command
+from tests.rigs.engines import Engine, Engines
+from tests.rigs.handoffs import connector
+
+SECRET = "the capture tests' own secret value"
+ENV = {"KVFERRY_SECRET": SECRET}
+CHUNK_TOKENS = 512
+
+
+def start_capture(engines, model, *flags, layers=None, **settings):
+    flags = ["--max-model-len", "4096", "--max-num-batched-tokens", CHUNK_TOKENS, *flags]
+    config = read_config(str(model), None)
+    own = capture_flags(config, choose_layers(config, layers), EngineFlags(list(map(str, flags))))
+    return engines.start(model, *flags, *own, kv=connector(host="127.0.0.1", **settings), env=ENV)
+
+
+@dataclass
+class Capture:
+    url: str
+    model: Path
+    engine: Engine
+    engines: Engines
+    secret: str = SECRET
+
+    def start_another(self, *flags, **settings):
+        """The caller waits for it, and kills it."""
+        return start_capture(self.engines, self.model, *flags, **settings)
+
+
+@contextmanager
+def router_before(engines, folder):
+    folder.mkdir(exist_ok=True)
+    urls = [engine.wait_ready().url for engine in engines]
+    with Command(["router", "--capture", *urls, "--port", "0"], folder, env=ENV) as router:
+        router.url = router.wait_for(r"serving at (\S+)/v1")[1]
+        router.wait_for("(?s)" + ".*".join(["is ready"] * len(urls)))
+        yield router
+
+
+@contextmanager
+def running_capture(engines, model, folder):
+    with start_capture(engines, model) as engine, router_before([engine], folder) as router:
+        yield Capture(router.url, model, engine, engines)
