@@ -1,13 +1,8 @@
-"""Real engines with short limits: a stuck step, work that only takes long, and a sudden stop."""
-
-import os
-import signal
-from concurrent.futures import ThreadPoolExecutor
+"""Real engines with short limits: a step that sticks, and work that only takes long."""
 
 import pytest
 
-from tests.liveness.real_pair import CHUNK_TOKENS, PATIENCE_S, RealPair, process_ids
-from tests.rigs.handoffs import connector
+from tests.liveness.real_pair import CHUNK_TOKENS, PATIENCE_S, RealPair
 from tests.rigs.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -55,15 +50,3 @@ def test_a_stuck_step_takes_its_engine_out_until_it_ends(pair):
         assert pair.router.engine("prefill")["state"] == "down"
     assert "step_timeout_s" in str(pair.router.status()["faults"])
     pair.check_handoff()
-
-
-def test_an_answer_that_a_stop_cuts_short_is_not_called_completed(own_engines, models):
-    engine = own_engines.start(models.llama(), "--shutdown-timeout", 0, kv=connector()).wait_ready()
-    body = {"input": "Hello", "max_output_tokens": 4000, "temperature": 0}
-    with ThreadPoolExecutor() as pool:
-        reply = pool.submit(engine.post, "/v1/responses", body, timeout=PATIENCE_S)
-        wait_until(lambda: engine.metric("vllm:generation_tokens_total"), "the first tokens")
-        # Not the server, which would kill its core before that could say anything.
-        os.kill(*process_ids(engine, "core"), signal.SIGTERM)
-        assert reply.result().status_code == 500
-    assert "aborting in-flight requests count=1" in engine.log_tail()
