@@ -1,5 +1,6 @@
 """The engine's core, of which vLLM tells a connector nothing."""
 
+import inspect
 import traceback
 from typing import Any
 
@@ -11,7 +12,8 @@ class Core:
     """
 
     def __init__(self) -> None:
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        frames = traceback.walk_stack(inspect.currentframe())
+        callers = (frame.f_locals.get("self") for frame, _ in frames)
         self._core: Any = next(filter(_is_core, callers), None)
 
     @property
