@@ -31,6 +31,9 @@ NEWEST_VLLM_DIR := $(abspath $(VENV))/vllm-$(NEWEST_VLLM)
 PYTEST_ON_NEWEST_VLLM := PYTHONPATH=$(NEWEST_VLLM_DIR) $(BIN)/pytest --expect-vllm=$(NEWEST_VLLM) \
 	tests/scheduler tests/rigs/test_scheduler_rig.py
 
+# The bridges' tests run each trainer in a process of its own, which alone sees this folder.
+TRAINERS_DIR := $(VENV)/trainers
+
 .PHONY: setup demo lint test test-newest-vllm test-slow test-gpu simulate fuzz bench chaos
 .NOTPARALLEL:
 
@@ -52,7 +55,7 @@ test: setup lint
 test-newest-vllm: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
 	$(PYTEST_ON_NEWEST_VLLM)
 
-test-slow: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
+test-slow: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM) $(DONE)/trainers
 	$(BIN)/pytest -m slow
 	$(PYTEST_ON_NEWEST_VLLM) -m slow
 
@@ -73,6 +76,7 @@ bench: setup $(DONE)/dev $(DONE)/bench
 	$(BIN)/python -m benchmarks.first_token
 	$(BIN)/python -m benchmarks.device --device cpu
 	$(BIN)/python -m benchmarks.router
+	$(BIN)/python -m benchmarks.hidden_states
 
 chaos: setup
 	@exec $(BIN)/kvferry bench --chaos
@@ -98,6 +102,12 @@ $(DONE)/dev: $(DONE)/venv $(PINS) requirements/dev.txt
 
 $(DONE)/bench: $(DONE)/venv $(PINS) requirements/bench.txt
 	$(INSTALL) --no-deps -r requirements/bench.txt
+	@touch $@
+
+# Little of these is ever imported, so compiling them all would cost more than it saves.
+$(DONE)/trainers: $(DONE)/venv requirements/trainers.txt
+	@rm -rf $(TRAINERS_DIR)
+	$(INSTALL) --no-compile --no-deps --target $(TRAINERS_DIR) -r requirements/trainers.txt
 	@touch $@
 
 $(DONE)/vllm-$(NEWEST_VLLM): $(DONE)/venv

@@ -44,6 +44,20 @@ def test_demo_restart_and_stop(up, models):
 
 
 @pytest.mark.slow
+def test_capture_engines_serve_a_trainer_that_has_only_the_url(up, models):
+    from kvferry.hidden import HiddenStateClient
+    from tests.hidden.reference import check_sample
+
+    command = up(models.llama(), "--capture", "1", "--layers", "last,0")
+    command.wait_serving()
+    assert [engine["role"] for engine in command.engines()] == ["capture"]
+    with HiddenStateClient(command.url) as client:
+        sample = client.fetch(prompt := random_prompt(200))
+        assert (sample.layer_ids, client.info().max_tokens) == ((0, 4), 4096)
+    check_sample(models.llama(), sample, prompt)
+
+
+@pytest.mark.slow
 def test_tensor_parallel_engines_hand_off_and_do_not_outlive_a_sigkill(up, models):
     command = up(models.llama(), "--", "-tp", "2")
     command.wait_serving(timeout_s=280)

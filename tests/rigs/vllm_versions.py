@@ -33,6 +33,11 @@ def mla_layer(**page: Any) -> Any:
     return managers.FullAttentionManager.layer_config(spec) if HAS_LAYER_CONFIGS else spec
 
 
+def hidden_state_layer(**page: Any) -> Any:
+    spec = specs.HiddenStateCacheSpec(**page)
+    return managers.FullAttentionManager.layer_config(spec) if HAS_LAYER_CONFIGS else spec
+
+
 def mamba_layer(**page: Any) -> Any:
     spec = specs.MambaSpec(**page)
     return managers.MambaManager.layer_config(spec) if HAS_LAYER_CONFIGS else spec

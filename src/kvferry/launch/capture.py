@@ -37,7 +37,7 @@ def choose_layers(config: Mapping[str, Any], given: str | None) -> list[int]:
         raise ConfigError(f"the model's config.json has no {_DEPTHS[0]}")
     if given is None:  # EAGLE-3's three, which fall together in a very shallow model.
         return sorted({id for id in (2, depth // 2, depth - 3, depth) if 0 <= id <= depth})
-    words = [word.strip().replace(LAST, str(depth)) for word in given.split(",")]
+    words = [str(depth) if word.strip() == LAST else word.strip() for word in given.split(",")]
     ids = {int(word) for word in words if word.isdecimal() and int(word) <= depth}
     if len(ids) < len(words):
         wanted = f"different numbers from 0 to {depth}, or `{LAST}`, between commas"
