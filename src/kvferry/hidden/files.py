@@ -138,6 +138,9 @@ def _pieces(file: TextIO) -> Iterator[_Piece]:
     file.seek(0)
     first, *rest = re.split("[\r\n]", head, maxsplit=1)
     first, more = first.strip(_BLANK), "".join(rest).strip(_BLANK)
+    if not first.startswith(("[", "{")) and re.match(r"\[ *[\r\n]", more):
+        # Read as JSON Lines, it would give an error for each line and none that names the cause.
+        raise _Broken("a comment or other text comes before the array")
     if first.startswith("["):
         is_document = not (more and first.endswith("]") and _is_json(first))
     else:
