@@ -47,6 +47,8 @@ class LocalTokenizer:
     """Wraps a tokenizer of Transformers."""
 
     def __init__(self, tokenizer: Any, template_options: Mapping[str, Any]) -> None:
+        # The first call changes a fast tokenizer's settings, which threads must not do at once.
+        tokenizer.encode("")
         self._tokenizer = tokenizer
         self._options = dict(template_options)
 
