@@ -76,6 +76,7 @@ bench: setup $(DONE)/dev $(DONE)/bench
 	$(BIN)/python -m benchmarks.first_token
 	$(BIN)/python -m benchmarks.device --device cpu
 	$(BIN)/python -m benchmarks.router
+	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.hidden_states
 
 chaos: setup

@@ -142,7 +142,7 @@ class Supervisor:
 
     def _report(self, event: str) -> str:
         # A signal from outside leaves nothing in the log, whose last lines would only mislead.
-        cause = [] if "SIGKILL" in event else self.log.cause()
+        cause = [] if "SIGKILL" in event or "status 0;" in event else self.log.cause()
         details = [*cause, f"log: {self.log.path}"]
         return "\n    ".join([f"{self.plan.name} {event}", *details])
 
