@@ -59,12 +59,12 @@ class Ends(contextlib.ExitStack):
 class Stall:
     def __init__(self, sender):
         self.reached, self.resume = threading.Event(), threading.Event()
-        self._cache, self._memory = sender._cache, sender._source.memory
+        self._memory = sender._memory
         self._memory.send = self._send
 
-    def _send(self, wire, head, blocks, flow, after):
+    def _send(self, wire, head, plan, flow, after):
         del self._memory.send
-        spans, ids = self._cache.plan(blocks)
+        spans, ids = plan
         wire.send(head, Plan(spans[:1], ids), flow, seal=False)
         self.reached.set()
         assert self.resume.wait(WAIT_S)

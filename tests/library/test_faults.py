@@ -217,5 +217,5 @@ def test_handoffs_leave_nothing_behind_and_an_idle_peer_is_forgotten(ends, monke
         return all(now <= was for now, was in zip(held_by_this_process(), before, strict=True))
 
     wait_until(nothing_more_is_held, "the connections to close")
-    assert not (len(sender._table) or len(receiver._table) or receiver._pulls)
+    assert not (len(sender._table) or len(receiver._table) or receiver._parts)
     assert not (receiver._lanes._peers or receiver._courier._peers)

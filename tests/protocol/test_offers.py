@@ -4,7 +4,8 @@ import pytest
 
 from kvferry.errors import TransferError
 from kvferry.protocol.messages import Cancel, Read, Release, Renew, Segment
-from kvferry.protocol.offers import Free, Interrupt, OfferTable, Serve
+from kvferry.protocol.offer_terms import Free, Interrupt, Serve
+from kvferry.protocol.offers import OfferTable
 
 HANDOFF, BINDING = "a" * 32, b"binding"
 READ = Read(HANDOFF, BINDING, (0,), (2,), None, 5000, False)
@@ -35,7 +36,7 @@ def test_a_repeated_release_drops_one_claim_and_a_late_one_none():
 def test_a_release_that_overtakes_the_end_of_its_read_frees_only_then():
     table = table_with("offer")
     table.on_read("read", READ, 1)
-    assert table.take_actions() == [Serve("read", "offer", Segment((2,), True), [[7, 3]])]
+    assert table.take_actions() == [Serve("read", "offer", Segment((2,), True), [[7, 3]], (0,))]
     assert release(table, "a") == []
     table.on_sent("read", True, 1)
     assert table.take_actions() == [Free("offer", "pulled")]

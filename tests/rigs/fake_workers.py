@@ -26,6 +26,11 @@ from tests.rigs.fake_model import Chunk, FakeModel
 
 T = TypeVar("T")
 
+# The fake model keeps a row for each token and head, as this backend does.
+_ROW_BY_ROW = SimpleNamespace(
+    get_attn_backend=lambda: SimpleNamespace(get_name=lambda: "FLASH_ATTN")
+)
+
 
 def as_sent(value: T) -> T:
     """A copy such as another process would get."""
@@ -105,6 +110,8 @@ class FakeWorker:
         self.config.cache_config.num_gpu_blocks = cache_config.num_blocks
         layout = self.config.cache_config.get_resolved_kv_cache_layout()
         self.cache = allocate_kv_cache(cache_config, torch.device("cpu"), layout)
+        layers = dict.fromkeys(self.cache, _ROW_BY_ROW)
+        self.config.compilation_config.static_forward_context.update(layers)
         with set_current_vllm_config(self.config):
             if self.config.kv_transfer_config is not None:
                 self.connector = KVConnectorFactory.create_connector(

@@ -76,7 +76,10 @@ def leftovers(engine: SteppedEngine) -> dict[str, int]:
         "coordinator": len(side.coordinator),
         "imports": len(side.imports.failed) + len(side.imports._local_tokens),
         "loads on a prefix": len(side.imports._on_prefix | side.imports._doubted),
-        "exports": len(side.exports._handoffs) + len(side.exports._families._ids),
+        "exports": len(side.exports._exports) + len(side.exports._families._ids),
+        "streams": len(side.exports._streams.requests),
+        "loads": len(side.imports._early) + len(side.imports._loading),
+        "spilled": side._spilled_bytes,
     }
     for worker in engine.workers:
         rank = worker.connector._worker.rank

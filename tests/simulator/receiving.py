@@ -74,6 +74,7 @@ class Reading:
     def __init__(self, receiver, pull, read):
         self._receiver, self._pull, self._read = receiver, pull, read
         self._proof, self._seed, self._seal = Proof(read), seed(read), Seal(0, 0)
+        (self._skip,) = read.start
         self._targets = None  # of the segment under way
         self._streams, self._arrived = [], deque()
         self._quiet = False
@@ -103,8 +104,8 @@ class Reading:
         if item is HANG_UP:
             raise TransferError(Failure.INTERRUPTED, "the connection ended")
         if self._targets is None:
-            (part,) = self._proof.on_answer(item)
-            self._targets = self._pull.targets[part]
+            (before,), segment = self._proof.on_answer(item)
+            self._targets = self._pull.targets[before - self._skip : segment.stop[0] - self._skip]
         elif self._targets:
             block, owner = self._targets.pop(0)
             piece = item if isinstance(item, bytes) else b"framing"

@@ -1,7 +1,8 @@
 """A `Sender` without threads or sockets, around the real offer table."""
 
 from kvferry.protocol.messages import Refusal
-from kvferry.protocol.offers import Free, Interrupt, OfferTable, Refuse
+from kvferry.protocol.offer_terms import Free, Interrupt, Refuse
+from kvferry.protocol.offers import OfferTable
 from kvferry.protocol.proof import Seal, seed
 from kvferry.protocol.tickets import Endpoint
 from kvferry.transfer import Offer

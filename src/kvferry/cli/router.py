@@ -38,6 +38,8 @@ Unsigned = Annotated[
 ]
 Policy = Annotated[str, typer.Option(metavar="|".join(POLICIES), help="How engines are chosen.")]
 MinTokens = Annotated[int, typer.Option(min=0, help="Shorter prompts go straight to decode.")]
+Overlap = Annotated[bool, typer.Option(help="Let decode pull while a long prefill still runs.")]
+OverlapTokens = Annotated[int, typer.Option(min=0, help="The shortest prompt for that.")]
 EngineKey = Annotated[
     str | None, typer.Option(envvar="KVFERRY_ENGINE_KEY", help="The engines' own --api-key.")
 ]
@@ -69,6 +71,8 @@ def router(
     port: Port = PORT,
     policy: Policy = _DEFAULTS.policy,
     min_handoff_tokens: MinTokens = _DEFAULTS.min_handoff_tokens,
+    overlap: Overlap = True,
+    overlap_tokens: OverlapTokens = _DEFAULTS.overlap_tokens or 0,
     api_key: ApiKey = None,
     engine_key: EngineKey = None,
     tls_cert: Certificate = None,
@@ -94,6 +98,7 @@ def router(
     settings = Settings(
         policy=policy,
         min_handoff_tokens=min_handoff_tokens,
+        overlap_tokens=overlap_tokens if overlap else None,
         max_body_bytes=max_body_bytes,
         max_in_flight=max_in_flight,
         api_key=api_key,

@@ -44,6 +44,12 @@ class _Fault(msgspec.Struct):
     engine: str | None = None
 
 
+class _Mismatch(msgspec.Struct):
+    prefill: list[str]
+    decode: list[str]
+    text: str
+
+
 class _Status(msgspec.Struct):
     engines: list[_Engine]
     state: str = "serving"
@@ -57,6 +63,7 @@ class _Status(msgspec.Struct):
     first_token_ms: dict[str, float | None] = {}
     pulls: dict[str, float] = {}
     faults: list[_Fault] = []
+    mismatches: list[_Mismatch] = []
 
 
 def show_status(url: str, key: str | None = None) -> None:
@@ -74,6 +81,9 @@ def show_status(url: str, key: str | None = None) -> None:
     for models, engines in _by_models(status.engines).items():
         console.print(_text(f"models: {models or 'not known'}"))
         console.print(_engine_table(engines), "")
+    for one in status.mismatches:
+        pair = f"from {', '.join(one.prefill)} to {', '.join(one.decode)}"
+        console.print(_text(f"no handoff {pair}: {one.text}", "red"), end="\n\n")
     for line in _summary(status):
         console.print(line)
 

@@ -5,26 +5,42 @@ Only the engine's own thread calls it, and no call waits for a peer or raises.
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from kvferry.errors import Failure, TransferError
-from kvferry.protocol.coordinator import Abandon, Announce, Fill, Inputs, Load, Reserve, Task
+from kvferry.errors import Failure, TransferError, UsageError
+from kvferry.protocol.coordinator import (
+    Abandon,
+    Announce,
+    Await,
+    Fill,
+    Inputs,
+    Load,
+    Reserve,
+    Stream,
+    Task,
+)
 from kvferry.protocol.ledger import OK, Desk, Order, Outcome, Report, Stop
-from kvferry.protocol.offers import Ending
-from kvferry.transfer import Canceller, Offer, Pull, Pulled, Receiver, Sender
+from kvferry.protocol.offer_terms import Ending
+from kvferry.transfer import Canceller, Offer, Pull, Pulled, Receiver, Sender, Wait
+from kvferry.transfer.arguments import MAX_HOLD_S
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class _Job:
-    handle: Offer | Pull
+    handle: Offer | Pull | Wait
     inputs: Inputs
     cause: Outcome | None = None  # why we stopped it ourselves
     written: Any = None  # a fence after the last step that wrote its blocks
+    streamed: list[list[int]] | None = None
 
 
 class Rank:
@@ -36,7 +52,12 @@ class Rank:
         canceller: Canceller,
         bind: Callable[[Inputs], bytes],
         pull_timeout_s: float,
+        max_hold_s: float = MAX_HOLD_S,
+        groups: Sequence[int] = (0,),
     ) -> None:
+        """`groups` are those of the scheduler's of which this rank has layers."""
+        self._is_first, self._max_hold_s, self._groups = rank == 0, max_hold_s, groups
+        self._streaming: list[Offer] = []  # whose blocks the present step writes
         self.sender, self._receiver, self._canceller = sender, receiver, canceller
         self._bind, self._pull_timeout_s = bind, pull_timeout_s
         self._desk: Desk[Task] = Desk(rank)
@@ -48,13 +69,27 @@ class Rank:
 
     def take(self, orders: list[Order[Task]]) -> None:
         for job, task in self._desk.take(orders):
-            try:
-                self._carry_out(job, task)
-            except TransferError as error:
-                self._fail(job, _failure(error))
-            except Exception as error:
-                logger.exception("cannot carry out %s", type(task).__name__)
-                self._fail(job, _failure(error))
+            self._guarded(job, partial(self._carry_out, job, task))
+
+    def stream(self, streams: list[Stream]) -> None:
+        """Begin a step. Whatever the last one was to write is written."""
+        for offer in self._streaming:
+            if not offer.released.done():
+                with suppress(UsageError):  # It may have been filled just now.
+                    offer.fill([], last=False)
+        self._streaming = []
+        for stream in streams:
+            state = self._jobs.get(stream.job)
+            if state is not None and isinstance(state.handle, Offer):
+                self._guarded(stream.job, partial(self._stream, state, state.handle, stream))
+
+    def on_layer(self, name: str) -> None:
+        """The step's work on this layer has been queued on the device."""
+        if self._streaming and self.sender is not None:
+            fence = self.sender.fence()
+            for offer in self._streaming:
+                with suppress(UsageError):  # It may be a layer that shares another's cache.
+                    offer.add_layer(name, after=fence)
 
     def mark_written(self, jobs: list[int]) -> None:
         """The step that was just queued on the device writes these exports' blocks.
@@ -85,6 +120,15 @@ class Rank:
             if end is not None:
                 end.close()
 
+    def _guarded(self, job: int, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except TransferError as error:
+            self._fail(job, _failure(error))
+        except Exception as error:
+            logger.exception("cannot carry out an order")
+            self._fail(job, _failure(error))
+
     def _carry_out(self, job: int, task: Task | Stop) -> None:
         handle = state.handle if (state := self._jobs.get(job)) else None
         match task, handle:
@@ -98,15 +142,45 @@ class Rank:
                 assert self._receiver is not None
                 pull = self._receiver.reserve(ticket, binding=self._bind(inputs))
                 self._track(job, _Job(pull, inputs), pull)
-            case Fill(blocks, tokens), Offer() as offer:
-                offer.fill(blocks, tokens=tokens, after=self._jobs[job].written)
-            case Load(blocks, skip, tokens), Pull() as pull:
-                pull.into(blocks, skip=skip, tokens=tokens, timeout_s=self._pull_timeout_s)
-            case Stop(), Offer() | Pull() as handle:
+            case Await(ticket), _ if self._is_first:
+                assert self._receiver is not None
+                wait = self._receiver.wait(ticket, timeout_s=self._max_hold_s)
+                self._track(job, _Job(wait, Inputs(b"")), wait)
+            case Await(), _:
+                self._desk.finish(job, Outcome(OK))
+            case Fill() as fill, Offer() as offer:
+                self._fill(self._jobs[job], offer, fill)
+            case Load(blocks, skip, tokens, awaited), Pull() as pull:
+                # A pull beside the prefill takes as long as that does.
+                timeout_s = self._max_hold_s if awaited else self._pull_timeout_s
+                blocks, skip = self._own(blocks), self._own(skip)
+                pull.into(blocks, skip=skip, tokens=tokens, timeout_s=timeout_s, opened=awaited)
+            case Stop(), Offer() | Pull() | Wait() as handle:
                 _stop(handle)
             case Abandon(ticket), _:
                 self._canceller.cancel(ticket)
                 self._desk.finish(job, Outcome(OK))
+
+    def _stream(self, state: _Job, offer: Offer, stream: Stream) -> None:
+        streamed = state.streamed = state.streamed or [[] for _ in self._groups]
+        if list(map(len, streamed)) != self._own(stream.first):
+            raise TransferError(Failure.CANCELLED, "a step that wrote the offer's blocks was lost")
+        offer.fill_by_layer(blocks := self._own(stream.blocks))
+        for ids, more in zip(streamed, blocks, strict=True):
+            ids += more
+        self._streaming.append(offer)
+
+    def _fill(self, state: _Job, offer: Offer, fill: Fill) -> None:
+        blocks, skip = self._own(fill.blocks), self._own(fill.skip) if fill.skip else 0
+        if state.streamed is not None:
+            pairs = list(zip(blocks, state.streamed, strict=True))
+            if any(ids[: len(sent)] != sent for ids, sent in pairs):
+                raise TransferError(Failure.CANCELLED, "the request's blocks have changed")
+            blocks = [ids[len(sent) :] for ids, sent in pairs]
+        offer.fill(blocks, tokens=fill.tokens, after=state.written, skip=skip)
+
+    def _own(self, by_group: list[T]) -> list[T]:
+        return [by_group[group] for group in self._groups]
 
     def _track(self, job: int, state: _Job, future: Future[Any]) -> None:
         self._jobs[job] = state
@@ -120,7 +194,7 @@ class Rank:
         _stop(state.handle)
 
 
-def _stop(handle: Offer | Pull) -> None:
+def _stop(handle: Offer | Pull | Wait) -> None:
     if isinstance(handle, Offer):
         handle.withdraw()
     else:
@@ -133,7 +207,7 @@ def _outcome(future: Future[Any]) -> Outcome:
     result = future.result()
     if isinstance(result, Pulled):
         return Outcome(OK, "", result.size_bytes, result.seconds, result.transport)
-    return Outcome(result.value)
+    return Outcome(OK if result is None else result.value)
 
 
 def _failure(error: BaseException) -> Outcome:

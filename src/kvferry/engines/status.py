@@ -8,6 +8,8 @@ import ipaddress
 import os
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from kvferry.protocol import handshake
 from kvferry.protocol.ids import new_id
 from kvferry.protocol.messages import Card, Hello, Probe
@@ -42,6 +44,9 @@ class StatusPort:
         channel.send(handshake.welcome(self._key, asked, answer, self.address.epoch, b""))
         channel.trust()
         recognize()
+        told_layouts = False  # They are long, and never change.
         while True:
             channel.expect(Probe)
-            channel.send(self._card())
+            card = self._card()
+            channel.send(replace(card, layouts=()) if told_layouts else card)
+            told_layouts |= bool(card.layouts)

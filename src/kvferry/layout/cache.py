@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvferry.errors import ConfigError, UsageError
-from kvferry.layout.description import Layout
+from kvferry.layout.description import Cuts, Layout, Place
 from kvferry.layout.plan import Plan, Span, plan_of
 from kvferry.layout.views import View, view_of
 
@@ -24,6 +24,8 @@ class Cache:
         layers: Mapping[str, Any],
         groups: Sequence[Sequence[str]] | None = None,
         traits: Mapping[str, object] | None = None,
+        cuts: Mapping[str, Cuts] | None = None,
+        place: Place | None = None,
     ) -> None:
         if not isinstance(layers, Mapping) or not layers or not all(map(_is_name, layers)):
             raise ConfigError("layers must map at least one name to an array or tensor")
@@ -35,11 +37,20 @@ class Cache:
         named = Counter(name for group in groups for name in group)
         if not all(groups) or named != Counter(list(layers)):
             raise ConfigError("groups must name every layer once, and none may be empty")
+        if cuts and set(cuts) != set(layers):
+            raise ConfigError("cuts must be declared for every layer, or for none")
+        self.has_cuts, cuts = bool(cuts), cuts or {}
         # Sorted, so that the order in which a peer built its mapping does not matter.
-        self.groups = [[view_of(name, layers[name]) for name in sorted(group)] for group in groups]
+        self.groups = [
+            [view_of(name, layers[name], cuts.get(name)) for name in sorted(group)]
+            for group in groups
+        ]
+        if cuts and any(len({v.layer.block_tokens for v in one}) > 1 for one in self.groups):
+            raise ConfigError("the layers of a group must have blocks of as many tokens")
         self.layout = Layout(
             tuple(tuple(view.layer for view in group) for group in self.groups),
             {str(name): str(value) for name, value in (traits or {}).items()},
+            place or Place(),
         )
         self._tensors = [view for view in self.views if hasattr(view.array, "data_ptr")]
         self._limits = [min(view.blocks for view in group) for group in self.groups]

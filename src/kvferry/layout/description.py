@@ -1,49 +1,102 @@
 """A layout as one peer declares it to another: everything but addresses and the block count."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
 import msgspec
 
 from kvferry.errors import Failure, TransferError
 
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+Index = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 
-class Layer(msgspec.Struct, frozen=True):
+
+class Cuts(msgspec.Struct, frozen=True):
+    """Where a layer may be taken apart. Its block is [parts, heads, tokens, content].
+
+    A part is a block as the engine's kernel sees it. Ranks hold the heads in order, and several
+    hold the same one if there are more ranks than heads.
+    """
+
+    packing: str = ""  # Equal shapes are equal bytes only if this is equal too.
+    by_head: bool = False
+    by_token: bool = False
+    is_state: bool = False  # One block stands for all of a request's tokens.
+
+
+class Layer(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     dtype: str
-    block_shape: tuple[int, ...]
+    block_shape: tuple[Size, ...]
     axis_order: tuple[int, ...]  # the block's axes as they lie in memory, outermost first
+    cuts: Cuts | None = None
+
+    @property
+    def block_tokens(self) -> int:
+        """With cuts. A state counts as one token."""
+        assert self.cuts is not None
+        return 1 if self.cuts.is_state else self.block_shape[0] * self.block_shape[2]
+
+
+class Place(msgspec.Struct, frozen=True):
+    """A process among an engine's tensor-parallel ranks and pipeline stages."""
+
+    rank: Index = 0
+    ranks: Size = 1
+    stage: Index = 0
+    stages: Size = 1
+
+    def peers(self, ranks: int) -> range:
+        """Those of another engine's ranks that have a share of the heads in common with ours."""
+        return range(self.rank * ranks // self.ranks, -(-(self.rank + 1) * ranks // self.ranks))
 
 
 class Layout(msgspec.Struct, frozen=True):
     groups: tuple[tuple[Layer, ...], ...]
-    traits: dict[str, str]  # what shapes do not tell, such as how an engine packs K and V
+    traits: dict[str, str]  # what shapes do not tell
+    place: Place = Place()
+
+    @property
+    def layers(self) -> list[tuple[int, Layer]]:
+        """Each with its group. A layer's number is its index here."""
+        return [(at, layer) for at, group in enumerate(self.groups) for layer in group]
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
 
-    def check_senders(self, encoded: bytes) -> None:
-        """Refuse a sender's layout that differs from this one, naming the field."""
+    @staticmethod
+    def decode(encoded: bytes) -> "Layout":
         try:
-            theirs = msgspec.msgpack.decode(encoded, type=Layout)
+            return msgspec.msgpack.decode(encoded, type=Layout)
         except (ValueError, RecursionError) as error:
             raise TransferError(Failure.PROTOCOL, f"unreadable layout: {error!r:.200}") from None
-        for field, sender, receiver in _fields(theirs, self):
-            if sender != receiver:
-                raise TransferError(
-                    Failure.LAYOUT,
-                    f"{field} is {sender!r:.200} at the sender and {receiver!r:.200} here",
-                )
+
+    def check_traits(self, theirs: "Layout") -> None:
+        for trait in {**self.traits, **theirs.traits}:
+            check_equal(ascii(trait)[1:-1], theirs.traits.get(trait), self.traits.get(trait))
+
+    def check_senders(self, encoded: bytes) -> None:
+        """Refuse a sender's layout that differs from this one, naming the field."""
+        theirs = self.decode(encoded)
+        self.check_traits(theirs)
+        for field in _fields(theirs, self):
+            check_equal(*field)
+
+
+def check_equal(field: str, sender: object, receiver: object, why: str = "") -> None:
+    if sender != receiver:
+        detail = f"{field} is {sender!r:.200} at the sender and {receiver!r:.200} here"
+        raise TransferError(Failure.LAYOUT, f"{detail}, and {why}" if why else detail)
 
 
 def _fields(a: Layout, b: Layout) -> Iterator[tuple[str, object, object]]:
     """Causes come before their effects, so that the first difference is the one to tell."""
-    for trait in {**b.traits, **a.traits}:
-        yield ascii(trait)[1:-1], a.traits.get(trait), b.traits.get(trait)
+    yield "the place among the ranks", a.place, b.place
     yield "the number of cache groups", len(a.groups), len(b.groups)
     for group_a, group_b in zip(a.groups, b.groups, strict=True):
         yield "the number of layers", len(group_a), len(group_b)
         for layer_a, layer_b in zip(group_a, group_b, strict=True):
             yield "a layer's name", layer_a.name, layer_b.name
-            for field in ("dtype", "block_shape", "axis_order"):
+            for field in ("dtype", "block_shape", "axis_order", "cuts"):
                 values = getattr(layer_a, field), getattr(layer_b, field)
                 yield f"{field} of layer {layer_b.name!r}", *values

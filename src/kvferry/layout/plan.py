@@ -5,7 +5,7 @@ the block list, so two ends agree on the stream even if their memory is laid out
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +22,27 @@ class Span(NamedTuple):
     run_stride: int
     group: int
 
+    @property
+    def piece_bytes(self) -> int:
+        return self.run_bytes * self.runs
+
+    def extent_bytes(self, blocks: int) -> int:
+        return (blocks - 1) * self.stride + (self.runs - 1) * self.run_stride + self.run_bytes
+
 
 class Plan(NamedTuple):
     spans: NDArray[np.int64]  # a Span in each row
     blocks: NDArray[np.int64]  # the ids of group g are blocks[blocks[g] : blocks[g + 1]]
+
+    @property
+    def size_bytes(self) -> int:
+        spans, groups = self.spans, self.spans[:, 5]
+        return int((self.blocks[groups + 1] - self.blocks[groups]) @ (spans[:, 2] * spans[:, 3]))
+
+    def walk(self) -> Iterator[tuple[Span, list[int]]]:
+        """Each span, with the first and the end of its ids in `blocks`."""
+        for span in map(Span._make, self.spans.tolist()):
+            yield span, self.blocks[span.group : span.group + 2].tolist()
 
 
 def plan_of(spans: NDArray[np.int64], groups: Sequence[list[int]]) -> Plan:

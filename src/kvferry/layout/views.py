@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvferry.errors import ConfigError
-from kvferry.layout.description import Layer
+from kvferry.layout.description import Cuts, Layer
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,13 +21,19 @@ class View:
     run_bytes: int
     runs: int
     run_stride: int
+    strides: tuple[int, ...]  # in bytes
+    item_bytes: int
 
     @property
     def block_bytes(self) -> int:
         return self.run_bytes * self.runs
 
+    @property
+    def content_bytes(self) -> int:
+        return self.layer.block_shape[-1] * self.item_bytes
 
-def view_of(name: str, array: Any) -> View:
+
+def view_of(name: str, array: Any, cuts: Cuts | None = None) -> View:
     if isinstance(array, np.ndarray) and not array.dtype.hasobject:
         address, item_bytes, strides = array.ctypes.data, array.itemsize, array.strides
         device, writable = "cpu", array.flags.writeable
@@ -46,6 +52,9 @@ def view_of(name: str, array: Any) -> View:
         raise ConfigError(f"layer {name!r} has shape {shape}: it holds no blocks")
     _refuse_overlap(name, shape, strides, item_bytes)
 
+    if cuts is not None and (len(shape) != 5 or (shape[4] > 1 and strides[4] != item_bytes)):
+        raise ConfigError(f"layer {name!r} has cuts, but is no [blocks, parts, heads, tokens, row]")
+
     # An axis of length 1 has no meaningful stride.
     order = sorted((a for a in range(1, len(shape)) if shape[a] > 1), key=lambda a: -strides[a])
     axes = _merge([(shape[a], strides[a]) for a in order] + [(item_bytes, 1)])
@@ -56,10 +65,9 @@ def view_of(name: str, array: Any) -> View:
         )
     runs, run_stride = axes[0] if len(axes) == 2 else (1, 0)
     dtype = str(array.dtype).removeprefix("torch.")
-    layer = Layer(name, dtype, shape[1:], tuple(axis - 1 for axis in order))
-    return View(
-        array, layer, device, writable, shape[0], address, strides[0], axes[-1][0], runs, run_stride
-    )
+    layer = Layer(name, dtype, shape[1:], tuple(axis - 1 for axis in order), cuts)
+    span = address, strides[0], axes[-1][0], runs, run_stride
+    return View(array, layer, device, writable, shape[0], *span, strides, item_bytes)
 
 
 def _merge(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:

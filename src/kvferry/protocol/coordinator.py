@@ -2,15 +2,17 @@
 
 An export is announced when its request is first scheduled, so the offer exists on every rank
 before a ticket can. Its blocks are named only when the request has finished. Until then
-preemption and lost steps cannot harm it, because it holds nothing.
+preemption and lost steps cannot harm it, because it holds nothing. One that streams its blocks
+earlier is stopped instead, and announced anew. Its readers cannot succeed before it is filled.
 
 An import is reserved when its request arrives, which keeps the lease alive while the request
-queues. It is loaded at most once: a request that failed or was preempted recomputes.
+queues. With an early ticket, it is given blocks only when the offer has been opened. It is loaded
+at most once: a request that failed or was preempted recomputes.
 
 Requests are named by tokens of the caller's choosing.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -37,6 +39,26 @@ class Announce:
 class Fill:
     blocks: list[list[int]]
     tokens: int
+    skip: list[int] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """Blocks of an export that one step finishes, after `first` of each group.
+
+    It is no order: it is true only of its own step, so it is never repeated.
+    """
+
+    job: int
+    first: list[int]
+    blocks: list[list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Await:
+    """Wait until the offer of an early ticket has been opened."""
+
+    ticket: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +72,7 @@ class Load:
     blocks: list[list[int]]
     skip: list[int]
     tokens: int
+    awaited: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +82,7 @@ class Abandon:
     ticket: str
 
 
-Task = Announce | Fill | Reserve | Load | Abandon
+Task = Announce | Fill | Await | Reserve | Load | Abandon
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,9 +108,12 @@ class Coordinator(Generic[K]):
         self._handoffs: dict[int, _Handoff[K]] = {}
         self._exports: dict[K, int] = {}
         self._imports: dict[K, int] = {}
+        self._waits: dict[K, int] = {}
+        self._waiting: dict[int, K] = {}
 
     def __len__(self) -> int:
-        return len(self._ledger) + len(self._handoffs) + len(self._exports) + len(self._imports)
+        by_job = len(self._ledger) + len(self._handoffs) + len(self._waiting)
+        return by_job + len(self._exports) + len(self._imports) + len(self._waits)
 
     @property
     def needs_steps(self) -> bool:
@@ -97,7 +123,7 @@ class Coordinator(Generic[K]):
     def orders(self) -> list[Order[Task]]:
         return self._ledger.orders()
 
-    def unfilled(self) -> Mapping[K, int]:
+    def unfilled(self) -> dict[K, int]:
         """The job of each export whose request is still running."""
         return self._exports
 
@@ -113,6 +139,13 @@ class Coordinator(Generic[K]):
         self._imports[request] = job = self._ledger.start(task, fail_fast=True)
         self._handoffs[job] = _Handoff(request, task)
 
+    def wait(self, request: K, task: Await) -> None:
+        self._waits[request] = job = self._ledger.start(task)
+        self._waiting[job] = request
+
+    def is_waiting(self, request: K) -> bool:
+        return request in self._waits
+
     def can_load(self, request: K) -> bool:
         job = self._imports.get(request)
         return job is not None and self._handoffs[job].blocks is None
@@ -127,8 +160,9 @@ class Coordinator(Generic[K]):
             self._ledger.stop(job)
 
     def stop_import(self, request: K) -> None:
-        if (job := self._imports.pop(request, None)) is not None:
-            self._ledger.stop(job)
+        for jobs in (self._imports, self._waits):
+            if (job := jobs.pop(request, None)) is not None:
+                self._ledger.stop(job)
 
     def abandon(self, ticket: str) -> None:
         # Stopped at once, since only that keeps an idle engine stepping until the ranks report.
@@ -137,10 +171,15 @@ class Coordinator(Generic[K]):
     def on_reports(self, reports: Iterable[Report]) -> list[Ended[K]]:
         ended = []
         for verdict in self._ledger.on_reports(reports):
+            if (waited := self._waiting.pop(verdict.job, None)) is not None:
+                self._waits.pop(waited, None)  # If it failed, the load will fail and say why.
             if (handoff := self._handoffs.pop(verdict.job, None)) is None:
                 continue
             jobs = self._exports if isinstance(handoff.began, Announce) else self._imports
-            jobs.pop(handoff.request, None)
+            if jobs.get(handoff.request) == verdict.job:  # and not a later export of it
+                del jobs[handoff.request]
+            if isinstance(handoff.began, Reserve):
+                self.stop_import(handoff.request)
             ended.append(Ended(handoff.request, handoff.began, handoff.blocks, verdict))
         return ended
 

@@ -60,7 +60,7 @@ class Use(_Message, frozen=True):
     details: Details
 
 
-class Read(_Message, frozen=True):
+class Read(_Message, frozen=True, omit_defaults=True):
     """Asks for an offer's blocks from `start` on. The offer must end exactly at `stop`."""
 
     handoff: Id
@@ -70,13 +70,23 @@ class Read(_Message, frozen=True):
     tokens: Count | None
     wait_ms: Count
     early: bool  # wait for an offer that does not exist yet
+    peek: bool = False  # only say when the handoff has an offer
+    select: bytes = b""  # heads of layers, if the receiver's layout may differ
+    first_tokens: Counts = ()  # for each part of the selection
 
 
-class Segment(_Message, frozen=True):
+class Opened(_Message, frozen=True):
+    """The answer to a peek."""
+
+
+class Segment(_Message, frozen=True, omit_defaults=True):
     """Announces the blocks up to `stop`. Their bytes and a seal follow on the transport."""
 
     stop: Counts
     last: bool
+    # Some layers may go ahead of the rest. Until the rest have come, `stop` stays the same.
+    only: tuple[Count, ...] = ()
+    without: tuple[Count, ...] = ()  # those that went ahead
 
 
 class Refusal(_Message, frozen=True):
@@ -100,17 +110,26 @@ class Renew(_Message, frozen=True):
     binding: Binding
 
 
-class Release(_Message, frozen=True):
+class Release(_Message, frozen=True, omit_defaults=True):
     """A reader gives up its claim. A repeat changes nothing."""
 
     handoff: Id
     binding: Binding
     reader: Id
     pulled: bool
+    # Where several ranks read from one sender, a claim ends when each has given up its part.
+    part: Count = 0
+    parts: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 1
 
 
 class Cancel(_Message, frozen=True):
     """Drops every claim of a handoff."""
+
+    handoff: Id
+
+
+class Settle(_Message, frozen=True):
+    """No more offers will come for this handoff, so nobody need wait for one."""
 
     handoff: Id
 
@@ -138,7 +157,12 @@ class Card(_Message, frozen=True):
     faults: Count = 0  # how many it has been repaired after
     stopping: bool = False  # it finishes what it has, and takes nothing new
     membership: Membership | None = None  # only with fault tolerance
+    stages: Annotated[int, msgspec.Meta(ge=1)] = 1
+    layouts: tuple[bytes, ...] = ()  # one rank's of each stage, in a connection's first card
 
 
-Notice = Renew | Release | Cancel  # never answered; if one is lost, the lease does its work
-Message = Challenge | Hello | Welcome | Use | Read | Segment | Refusal | Notice | Probe | Card
+# Never answered. If one is lost, the lease does its work.
+Notice = Renew | Release | Cancel | Settle
+Message = (
+    Challenge | Hello | Welcome | Use | Read | Opened | Segment | Refusal | Notice | Probe | Card
+)

@@ -8,81 +8,30 @@ Offers and reads are named by tokens of the caller's choosing. Neither goes on t
 """
 
 import math
-from collections.abc import Hashable, Sequence
-from enum import IntEnum, StrEnum, auto
-from typing import Generic, TypeVar
+from collections import Counter
+from collections.abc import Sequence
+from typing import Generic
 
 import msgspec
 
 from kvferry.errors import Failure, TransferError, UsageError
-from kvferry.protocol.messages import Cancel, Counts, Notice, Read, Release, Segment
+from kvferry.protocol.messages import Cancel, Counts, Notice, Read, Release, Segment, Settle
+from kvferry.protocol.offer_terms import (
+    TRANSITIONS,
+    Action,
+    Ending,
+    Event,
+    Found,
+    Free,
+    Interrupt,
+    O,
+    R,
+    Refuse,
+    Serve,
+    State,
+)
 
-O = TypeVar("O", bound=Hashable)  # noqa: E741
-R = TypeVar("R", bound=Hashable)
-
-
-class Ending(StrEnum):
-    """Why an offer's blocks were freed."""
-
-    PULLED = "pulled"
-    DECLINED = "declined"  # its reader failed, or did not need it
-    EXPIRED = "expired"
-    CANCELLED = "cancelled"
-    WITHDRAWN = "withdrawn"
-
-
-class State(IntEnum):
-    FILLING = auto()
-    READY = auto()
-    ENDED = auto()
-
-
-class Event(IntEnum):
-    FILL = auto()
-    COMPLETE = auto()
-    END = auto()
-
-
-# What is missing here is the owner's mistake.
-TRANSITIONS = {
-    (State.FILLING, Event.FILL): State.FILLING,
-    (State.FILLING, Event.COMPLETE): State.READY,
-    (State.FILLING, Event.END): State.ENDED,
-    (State.READY, Event.END): State.ENDED,
-    (State.ENDED, Event.FILL): State.ENDED,
-    (State.ENDED, Event.COMPLETE): State.ENDED,
-    (State.ENDED, Event.END): State.ENDED,
-}
-
-
-class Serve(msgspec.Struct, Generic[R, O], frozen=True):
-    """Send the segment and these blocks, seal them unless interrupted, then call `on_sent`."""
-
-    read: R
-    offer: O
-    segment: Segment
-    blocks: list[list[int]]
-
-
-class Refuse(msgspec.Struct, Generic[R], frozen=True):
-    read: R
-    error: TransferError
-
-
-class Interrupt(msgspec.Struct, Generic[R], frozen=True):
-    """Stop serving this read as soon as possible."""
-
-    read: R
-
-
-class Free(msgspec.Struct, Generic[O], frozen=True):
-    """Nothing reads the offer's blocks any more."""
-
-    offer: O
-    ending: Ending
-
-
-Action = Serve[R, O] | Refuse[R] | Interrupt[R] | Free[O]
+_ABSENT = -1  # in place of a block that the offer skips
 
 
 class _Offer(msgspec.Struct, Generic[O, R], eq=False):
@@ -93,6 +42,8 @@ class _Offer(msgspec.Struct, Generic[O, R], eq=False):
     deadline_s: float
     hold_until_s: float
     state: State = State.FILLING
+    settled: Counts = ()  # the blocks that all layers have; of later ones, only `ahead` do
+    ahead: tuple[int, ...] = ()
     tokens: int | None = None
     ending: Ending | None = None
     reads: list["_Read[O, R]"] = msgspec.field(default_factory=list)
@@ -105,11 +56,15 @@ class _Read(msgspec.Struct, Generic[O, R], eq=False):
     deadline_s: float
     offer: _Offer[O, R] | None = None
     sending: Segment | None = None
+    ahead: tuple[int, ...] = ()  # layers that have been sent as far as `ahead_to`
+    ahead_to: Counts = ()
 
 
 class _Claims(msgspec.Struct, Generic[O, R]):
     offers: list[_Offer[O, R]] = msgspec.field(default_factory=list)
     released_by: set[str] = msgspec.field(default_factory=set)
+    parts: Counter[int] = msgspec.field(default_factory=Counter)  # released, of claims that go on
+    declined: bool = False
 
 
 class OfferTable(Generic[O, R]):
@@ -144,27 +99,72 @@ class OfferTable(Generic[O, R]):
         offer: _Offer[O, R] = _Offer(
             token, handoff, binding, [[] for _ in range(groups)], until_s, until_s
         )
+        offer.settled = (0,) * groups
         self._offers[token] = offer
         self._claims.setdefault(handoff, {}).setdefault(binding, _Claims()).offers.append(offer)
         for read in self._early_reads(handoff):
-            if read.asked.binding == binding:
+            if read.asked.peek:
+                self._answer_peek(read)
+            elif read.asked.binding == binding:
                 self._attach(read, offer)
 
     def fill(
-        self, token: O, blocks: Sequence[list[int]], tokens: int | None, last: bool, now_s: float
+        self,
+        token: O,
+        blocks: Sequence[list[int]],
+        tokens: int | None,
+        last: bool,
+        now_s: float,
+        *,
+        skip: Counts = (),
+        by_layer: bool = False,
     ) -> None:
-        """Add blocks that will not change any more. The lease starts with the last of them."""
+        """Add blocks that will not change any more. The lease starts with the last of them.
+
+        `skip` blocks of each group come before them, and cannot be read. With `by_layer`, they
+        are served for the layers that `add_layer` names, and for the rest after the next fill.
+        """
         offer = self._offers.get(token)
         if offer is None or _move(offer, Event.COMPLETE if last else Event.FILL) is State.ENDED:
             return
-        for held, more in zip(offer.blocks, blocks, strict=True):
-            held += more
+        before = tuple(map(len, offer.blocks))
+        for held, absent, more in zip(offer.blocks, skip or [0] * len(before), blocks, strict=True):
+            held += [_ABSENT] * absent + more
+        offer.settled = before if by_layer and not last else tuple(map(len, offer.blocks))
+        offer.ahead = ()
         if last:
             offer.tokens = tokens
             offer.hold_until_s = now_s + self._max_hold_s
             self._renew(offer, now_s)
         for read in list(offer.reads):
             self._serve(read, offer)
+
+    def add_layer(self, token: O, layer: int) -> None:
+        offer = self._offers.get(token)
+        if offer is not None and offer.state is State.FILLING and layer not in offer.ahead:
+            offer.ahead += (layer,)
+            for read in list(offer.reads):
+                self._serve(read, offer)
+
+    def unread_blocks(self, token: O) -> list[list[int]] | None:
+        """The blocks of a complete offer that nobody reads now."""
+        offer = self._offers.get(token)
+        if offer is None or offer.state is not State.READY or offer.reads:
+            return None
+        return [[block for block in ids if block != _ABSENT] for ids in offer.blocks]
+
+    def move(self, token: O, heir: O) -> bool:
+        """If it is still unread, the offer goes on as `heir`, whose blocks count from 0."""
+        if self.unread_blocks(token) is None:
+            return False
+        offer = self._offers[heir] = self._offers.pop(token)
+        offer.token = heir
+        for ids in offer.blocks:
+            places = [at for at, block in enumerate(ids) if block != _ABSENT]
+            for block, at in enumerate(places):
+                ids[at] = block
+        self._actions.append(Free(token, Ending.SPILLED))
+        return True
 
     def withdraw(self, token: O) -> None:
         if (offer := self._offers.get(token)) is not None:
@@ -181,7 +181,9 @@ class OfferTable(Generic[O, R]):
         deadline_s = self._wake_by(now_s + min(asked.wait_ms / 1000, self._max_hold_s))
         read: _Read[O, R] = _Read(token, asked, asked.start, deadline_s)
         self._reads[token] = read
-        if claims := self._find(asked.handoff, asked.binding):
+        if asked.peek and asked.handoff in self._claims:
+            self._answer_peek(read)
+        elif claims := self._find(asked.handoff, asked.binding):
             ready = [offer for offer in claims.offers if offer.state is State.READY]
             self._attach(read, (ready or claims.offers)[0])
         elif asked.early and not self.closed:
@@ -203,7 +205,10 @@ class OfferTable(Generic[O, R]):
         elif offer.state is State.ENDED:
             self._stop_reads(offer, [read])
         else:
-            read.reached = segment.stop
+            if segment.only:
+                read.ahead, read.ahead_to = read.ahead + segment.only, segment.stop
+            else:
+                read.ahead, read.reached = (), segment.stop
             self._wake_by(read.deadline_s)
             self._serve(read, offer)
         if sealed:
@@ -217,6 +222,9 @@ class OfferTable(Generic[O, R]):
     def on_notice(self, notice: Notice, now_s: float) -> None:
         if isinstance(notice, Cancel):
             self._cancel(notice.handoff)
+        elif isinstance(notice, Settle):
+            for read in self._early_reads(notice.handoff):
+                self._stop(read, Failure.NO_OFFER, "the handoff has ended with no offer for this")
         elif (claims := self._find(notice.handoff, notice.binding)) is None:
             return
         elif isinstance(notice, Release):
@@ -265,21 +273,34 @@ class OfferTable(Generic[O, R]):
         if problem := _length_problem(read.asked, offer):
             self._stop(read, Failure.LENGTH, problem)
             return
-        stop = tuple(map(max, read.reached, map(len, offer.blocks)))
-        last = offer.state is State.READY
-        if last or stop != read.reached:
-            read.sending = Segment(stop, last)
-            fresh = [ids[first:] for first, ids in zip(read.reached, offer.blocks, strict=True)]
-            self._actions.append(Serve(read.token, offer.token, read.sending, fresh))
+        if (segment := _next_segment(read, offer)) is None:
+            return
+        bounds = zip(offer.blocks, read.reached, segment.stop, strict=True)
+        fresh = [ids[first:stop] for ids, first, stop in bounds]
+        if any(_ABSENT in ids for ids in fresh):
+            self._stop(read, Failure.LENGTH, "the pull is for blocks that the offer skips")
+            return
+        read.sending = segment
+        self._actions.append(Serve(read.token, offer.token, segment, fresh, read.reached))
+
+    def _answer_peek(self, read: _Read[O, R]) -> None:
+        self._actions.append(Found(read.token))
+        self._forget(read)
 
     def _release(self, claims: _Claims[O, R], release: Release) -> None:
         if release.reader in claims.released_by:
             return
         claims.released_by.add(release.reader)
+        claims.parts[release.part] += 1
+        claims.declined |= not release.pulled
+        if not all(claims.parts[part] for part in range(release.parts)):
+            return
+        claims.parts -= Counter(range(release.parts))
+        declined, claims.declined = claims.declined, False
         idle = (offer for offer in reversed(claims.offers) if not offer.reads)
         offer = next(idle, claims.offers[-1])
         # A release can overtake `on_sent`, and an interrupt would cost a healthy connection.
-        self._hide(offer, Ending.PULLED if release.pulled else Ending.DECLINED)
+        self._hide(offer, Ending.DECLINED if declined else Ending.PULLED)
         self._stop_reads(offer, [read for read in offer.reads if not read.sending])
 
     def _cancel(self, handoff: str) -> None:
@@ -338,6 +359,18 @@ def _move(offer: _Offer[O, R], event: Event) -> State:
         raise UsageError("this offer is complete already")
     offer.state = TRANSITIONS[offer.state, event]
     return offer.state
+
+
+def _next_segment(read: _Read[O, R], offer: _Offer[O, R]) -> Segment | None:
+    settled = tuple(map(max, read.reached, offer.settled))
+    named = tuple(map(max, read.reached, map(len, offer.blocks)))
+    last = offer.state is State.READY
+    if read.ahead and all(map(int.__ge__, settled, read.ahead_to)):
+        return Segment(read.ahead_to, last and settled == read.ahead_to, without=read.ahead)
+    if last or settled != read.reached:
+        return Segment(settled, last)
+    fresh = tuple(layer for layer in offer.ahead if layer not in read.ahead)
+    return Segment(named, False, only=fresh) if fresh and named != read.reached else None
 
 
 def _length_problem(asked: Read, offer: _Offer[O, R]) -> str | None:

@@ -17,7 +17,7 @@ class Seal(msgspec.Struct, frozen=True):
 
 def seed(read: Read) -> int:
     """The checksum's seed: bytes sent for another handoff, binding or place do not match."""
-    return zlib.crc32(f"{read.handoff}{read.start}".encode() + read.binding)
+    return zlib.crc32(f"{read.handoff}{read.start}".encode() + read.binding + read.select)
 
 
 class Proof:
@@ -27,19 +27,22 @@ class Proof:
         self.complete = False
         self._read = read
         self._reached = read.start
+        self._ahead: tuple[int, ...] = ()  # layers that have come as far as `_ahead_to`
+        self._ahead_to = read.start
         self._last = False
 
-    def on_answer(self, message: Message) -> list[slice]:
-        """Return which of the reader's own blocks the bytes that follow are for, by group."""
+    def on_answer(self, message: Message) -> tuple[Counts, Segment]:
+        """Return from which of the sender's blocks the bytes that follow are, and their segment."""
         if isinstance(message, Refusal):
             raise message.error()
         if not isinstance(message, Segment) or not self._fits(message):
             raise TransferError(Failure.PROTOCOL, f"unexpected answer {message!r:.200}")
-        before, self._reached, self._last = self._reached, message.stop, message.last
-        return [
-            slice(low - start, high - start)
-            for start, low, high in zip(self._read.start, before, message.stop, strict=True)
-        ]
+        before, self._last = self._reached, message.last
+        if message.only:
+            self._ahead, self._ahead_to = self._ahead + message.only, message.stop
+        else:
+            self._ahead, self._reached = (), message.stop
+        return before, message
 
     def on_seal(self, own: Seal, senders: Seal) -> None:
         if own != senders:
@@ -52,8 +55,12 @@ class Proof:
 
     def _fits(self, segment: Segment) -> bool:
         wanted: Counts = self._read.stop
+        if self._ahead and segment.stop != self._ahead_to:
+            return False
+        if segment.without != (() if segment.only else self._ahead):
+            return False
         if segment.last:
-            return segment.stop == wanted
+            return segment.stop == wanted and not segment.only
         return len(segment.stop) == len(wanted) and all(
             low <= stop <= high
             for low, stop, high in zip(self._reached, segment.stop, wanted, strict=True)

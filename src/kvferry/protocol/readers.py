@@ -85,6 +85,7 @@ class Want(msgspec.Struct, frozen=True):
     timeout_s: float
     # A pull that does not fit its offer is the caller's mistake, which it may want to correct.
     keep_if_unfit: bool = False
+    opened: bool = False  # The offer has been seen, so if it is missing, it is gone.
 
 
 class _Reader(msgspec.Struct):
@@ -98,6 +99,7 @@ class _Reader(msgspec.Struct):
     want: Want | None = None
     error: TransferError | None = None
     retried: bool = False
+    part: tuple[int, int] = (0, 1)
 
 
 class ReaderTable:
@@ -119,7 +121,16 @@ class ReaderTable:
         self._actions, self._ends = [], []
         return actions
 
-    def reserve(self, id: str, ticket: Ticket, rank: int, binding: bytes, now_s: float) -> None:
+    def reserve(
+        self,
+        id: str,
+        ticket: Ticket,
+        rank: int,
+        binding: bytes,
+        now_s: float,
+        part: tuple[int, int] = (0, 1),
+    ) -> None:
+        """`rank` is the sender's. `part` says which of how many readers of one claim this is."""
         if len(self._readers) >= self._max_readers:
             error = TransferError(Failure.BUSY, f"{self._max_readers} pulls are open already")
             self._ends.append(Finish(id, error))
@@ -127,6 +138,7 @@ class ReaderTable:
         # With fewer senders than ranks any of them will do: its layout names the difference.
         sender = ticket.senders[rank % len(ticket.senders)]
         reader = self._readers[id] = _Reader(id, ticket, sender, binding, now_s + self._max_hold_s)
+        reader.part = part
         self._plan_renewal(reader, now_s)
 
     def pull(self, id: str, want: Want, now_s: float) -> None:
@@ -152,7 +164,7 @@ class ReaderTable:
             want.stop,
             want.tokens,
             wait_ms,
-            ticket.early,
+            ticket.early and not want.opened,
         )
 
     def fail(self, id: str, error: TransferError) -> None:
@@ -215,6 +227,7 @@ class ReaderTable:
         error, want = reader.error, reader.want
         unfit = error is not None and error.code in (Failure.LENGTH, Failure.LAYOUT)
         if not (unfit and want is not None and want.keep_if_unfit):
-            release = Release(reader.ticket.handoff, reader.binding, reader.id, error is None)
+            claim = reader.ticket.handoff, reader.binding
+            release = Release(*claim, reader.id, error is None, *reader.part)
             self._actions.append(Tell(reader.sender, release))
         self._ends.append(Finish(reader.id, error))

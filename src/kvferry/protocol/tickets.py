@@ -31,9 +31,10 @@ class Endpoint(msgspec.Struct, frozen=True, array_like=True):
 
 class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     handoff: Id
-    senders: Annotated[tuple[Endpoint, ...], msgspec.Meta(min_length=1)]  # by rank
+    senders: Annotated[tuple[Endpoint, ...], msgspec.Meta(min_length=1)]  # by stage, then by rank
     lease_s: Annotated[float, msgspec.Meta(gt=0)]
     early: bool = False  # signed before the offers exist, so readers wait for them
+    stages: Annotated[int, msgspec.Meta(ge=1)] = 1
 
 
 _decoder = msgspec.msgpack.Decoder(Ticket)

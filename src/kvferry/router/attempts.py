@@ -52,7 +52,7 @@ class Attempts:
         self, pool: Pool, settings: Settings, model: str | None, roles: tuple[Role, ...]
     ) -> None:
         self._pool, self._settings, self._model, self._roles = pool, settings, model, roles
-        self._falls = 0  # Of the present leg's engine, as the leg began.
+        self._falls: dict[Engine, int] = {}  # As its latest leg began.
         self._unsuited: set[Engine] = set()
         self.on_progress()
 
@@ -73,7 +73,7 @@ class Attempts:
         ]
 
     def on_leg(self, engine: Engine) -> None:
-        self._falls = engine.falls
+        self._falls[engine] = engine.falls
 
     def on_prefilled(self) -> None:
         self._suspects = [one for one in self._suspects if not one.was_prefill]
@@ -89,16 +89,17 @@ class Attempts:
     def on_failure(
         self, engine: Engine, failure: LegFailed, *, was_prefill: bool, gave_tokens: bool = False
     ) -> None:
+        falls = self._falls[engine]
         # One dropped connection says little about an engine, so it may have a second try.
         if isinstance(failure, LegDropped) and engine not in self._dropped:
             self._dropped.add(engine)
         else:
-            self._avoided[engine] = self._falls
+            self._avoided[engine] = falls
         if gave_tokens or isinstance(failure, LegUnreachable):
             return
         self._failures += not was_prefill
-        if not any(one.engine is engine and one.falls == self._falls for one in self._suspects):
-            self._suspects.append(_Suspect(engine, self._falls, was_prefill, time.monotonic()))
+        if not any(one.engine is engine and one.falls == falls for one in self._suspects):
+            self._suspects.append(_Suspect(engine, falls, was_prefill, time.monotonic()))
 
     async def check_poison(self) -> None:
         if len(self._suspects) < POISON_DEATHS:

@@ -115,6 +115,19 @@ class Body:
         return self.raw("stream") == b"true"
 
     @property
+    def samples(self) -> int:
+        return max(self.integer("n") or 1, 1)
+
+    @property
+    def prompts(self) -> int:
+        count = 0
+        for name in ("prompt", "prompt_embeds"):
+            raw = self.raw(name)
+            is_batch = raw.startswith(b"[") and raw[1:].lstrip()[:1] in b'["'
+            count += len(msgspec.json.decode(raw, type=list[Raw])) if is_batch else self.has(name)
+        return max(count, 1)
+
+    @property
     def names(self) -> Iterable[str]:
         return self._fields
 
@@ -130,12 +143,13 @@ class Body:
         """The work of its prefill."""
         return 1 + self.tokens / _TOKENS_PER_UNIT
 
-    def for_prefill(self, handoff: str) -> bytes:
+    def for_prefill(self, handoff: str, overlap: bool = False) -> bytes:
         fields: dict[str, object] = {
             name: value for name, value in self._fields.items() if name not in _NOT_FOR_PREFILL
         }
         fields.update(self._dialect.prefill_fields(self.raw))
-        fields[_PARAMS] = {"do_remote_decode": True, "handoff": handoff, **self._params}
+        params = {"do_remote_decode": True, "handoff": handoff, **self._params}
+        fields[_PARAMS] = params | {"overlap": True} if overlap else params
         return msgspec.json.encode(fields)
 
     def for_decode(self, offered: Offered | None) -> bytes:

@@ -28,6 +28,7 @@ class Core:
         self.trouble: str | None = "its core has not been asked yet"
         self._engine, self._address, self._secret, self._probing = engine, address, secret, probing
         self._link = StatusLink(address, secret.key)
+        self.is_alone = True  # Else nobody knows beforehand which core will get a request.
         self._suspicion = ""
         self._warned = False
 
@@ -89,9 +90,10 @@ class Core:
         try:
             card = await self._link.ask()
         except BaseException:
-            self.in_touch = False
+            self.in_touch, self._engine.card = False, None
             raise
-        self.in_touch = True
+        self.in_touch, self._engine.card = True, card if self.is_alone else None
+        self._engine.layouts = card.layouts or self._engine.layouts
         return card
 
     def _condemn(self, reason: str) -> None:

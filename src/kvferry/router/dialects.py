@@ -24,6 +24,7 @@ class Dialect:
 
     prompt_fields: ClassVar[tuple[str, ...]] = ()  # In the order in which they enter the prompt.
     for_prefill: ClassVar[Mapping[str, object]] = {}
+    cached_tokens: ClassVar[Path] = ()  # In `usage`. A late ticket's params carry it to decode.
     has_last_event = False
 
     def needs_one_engine(self, field: Field) -> bool:
@@ -88,6 +89,7 @@ class _Chunk(msgspec.Struct):
 class Completions(Dialect):
     prompt_fields: ClassVar[tuple[str, ...]] = ("prompt", "prompt_embeds")
     for_prefill: ClassVar[Mapping[str, object]] = {"max_tokens": 1}
+    cached_tokens = ("prompt_tokens_details", "cached_tokens")
     has_last_event = True
 
     _ABORTED = re.compile(rb'"finish_reason": ?"abort"')
@@ -192,6 +194,7 @@ class _Response(msgspec.Struct):
 class Responses(_Named):
     prompt_fields = ("instructions", "tools", "input")
     for_prefill: ClassVar[Mapping[str, object]] = {"max_output_tokens": 1, "store": False}
+    cached_tokens = ("input_tokens_details", "cached_tokens")
     last_events = (b"response.completed", b"response.incomplete", b"response.failed", b"error")
     early_events = (b"response.created", b"response.in_progress")
 
@@ -237,6 +240,7 @@ class _ToolChoice(msgspec.Struct):
 class Messages(_Named):
     prompt_fields = ("system", "tools", "messages")
     for_prefill: ClassVar[Mapping[str, object]] = {"max_tokens": 1}
+    cached_tokens = ("cache_read_input_tokens",)
     last_events = (b"message_stop", b"error")
     early_events = (b"message_start",)
 

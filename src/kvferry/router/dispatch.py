@@ -1,9 +1,9 @@
 """One request's way through the fleet.
 
-An attempt is a prefill leg, if a handoff can serve the request, and then a leg that answers. A
-failed attempt is followed by a new one with a new handoff. Once a stream has begun, that takes a
-journal, which makes the new attempt go on where the client is. An offer is cancelled unless the leg
-that was given its ticket ran to its end.
+An attempt is a prefill leg, if a handoff can serve the request, and then a leg that answers. For
+a long prompt they overlap. A failed attempt is followed by a new one with a new handoff. Once a
+stream has begun, that takes a journal, which makes the new attempt go on where the client is. An
+offer is cancelled unless the leg that was given its ticket ran to its end.
 
 Only the client's own body can be refused. When an engine refuses one that we changed, the request
 runs again without a handoff: the refusal then reads as one engine's would, and quotes no ticket.
@@ -13,6 +13,7 @@ import logging
 import time
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
+from typing import NoReturn
 
 import msgspec
 from aiohttp import web
@@ -25,6 +26,7 @@ from kvferry.router.dialects import Chat, Completions
 from kvferry.router.errors import ApiError, LegFailed, LegUnreachable
 from kvferry.router.fleet import Fleet
 from kvferry.router.legs import Call, Reply, open_leg
+from kvferry.router.overlap import Early, beside
 from kvferry.router.pool import Engine, Role
 from kvferry.router.relay import Relay
 from kvferry.router.resume import Diverged, Journal
@@ -58,7 +60,7 @@ class Dispatch:
         others: tuple[Role, ...] = () if call.dialect.for_prefill else ("capture",)
         roles: tuple[Role, ...] = ("prefill", "decode", *others)
         self._attempts = Attempts(fleet.pool, fleet.settings, self._model, roles)
-        self._refused = False
+        self._refused = self._serial = False
         self._open_ticket: str | None = None
         self._first_offer: Offered | None = None
         self._relay: Relay | None = None
@@ -92,26 +94,40 @@ class Dispatch:
 
     async def _attempt(self) -> web.StreamResponse:
         body, record, offered = await self._next_body(), self._record, None
-        record.handoff = record.prefill = None
+        record.handoff = record.prefill = record.overlapped = None
         if isinstance(body, Body) and self._call.dialect.for_prefill:
             record.skipped = self._reason_to_skip(body)
-            offered = None if record.skipped else await self._prefill(body)
-        # Chosen only now, by the load as it is after the prefill.
-        if (engine := self._pick("decode")) is None:
-            self._cancel_offer()
-            engine, offered = self._pick("prefill") or self._pick("capture"), None
-        if engine is None:
-            raise _AskAgain
-        if offered is None:
-            record.handoff = None
+            engine = None if record.skipped else self._pick("prefill", body.cost)
+            if engine is not None and (early := self._early_ticket(engine, body)):
+                return await self._overlap(body, early)
+            offered = None if record.skipped else await self._prefill(engine, body)
+        return await self._answer(body, offered)
+
+    def _early_ticket(self, engine: Engine, body: Body) -> Early | None:
+        """Not for several choices, which a prefill engine may schedule far apart."""
+        tickets, shortest = self._fleet.early_tickets, self._fleet.settings.overlap_tokens
+        if tickets is None or shortest is None or self._serial or body.tokens < shortest:
+            return None
+        return tickets.sign(engine) if body.samples == body.prompts == 1 else None
+
+    async def _overlap(self, body: Body, early: Early) -> web.StreamResponse:
+        self._open_ticket, self._record.overlapped = early.offered.ticket, True
+        return await beside(
+            self._answer(body, early.offered, early), self._prefill_early(body, early)
+        )
+
+    async def _prefill_early(self, body: Body, early: Early) -> NoReturn:
         try:
-            return await self._answer(engine, body, offered)
+            offered = await self._prefill_on(early.engine, body, early.ticket.handoff, overlap=True)
         except LegFailed as failure:
-            self._note(engine, failure)
+            self._note(early.engine, failure, was_prefill=True)
             raise
-        except Diverged as reason:
-            self._note_divergence(engine, reason)
-            raise _AskAgain from None
+        if offered is None:
+            self._serial = True
+            raise _AskAgain
+        early.replied.set_result(offered)
+        assert self._fleet.early_tickets is not None
+        await self._fleet.early_tickets.settle(early)
 
     async def _next_body(self) -> Body | bytes:
         if self._journal is None:
@@ -143,24 +159,26 @@ class Dispatch:
             return "short_prompt"
         return None if self._attempts.candidates("decode") else "no_decode"
 
-    async def _prefill(self, body: Body) -> Offered | None:
+    async def _prefill(self, engine: Engine | None, body: Body) -> Offered | None:
         """Have the prompt's cache offered. With None, the answering engine computes it itself."""
-        cost = body.cost
-        for _ in range(MAX_PREFILL_TRIES):
-            if (engine := self._pick("prefill", cost)) is None:
+        for tries_left in reversed(range(MAX_PREFILL_TRIES)):
+            if engine is None:
                 break
             try:
-                return await self._prefill_on(engine, body, cost)
+                return await self._prefill_on(engine, body, new_id())
             except LegFailed as failure:
                 self._note(engine, failure, was_prefill=True)
             await self._attempts.check_poison()
+            engine = self._pick("prefill", body.cost) if tries_left else None
         self._record.skipped = "no_prefill"
         return None
 
-    async def _prefill_on(self, engine: Engine, body: Body, cost: float) -> Offered | None:
-        record, began_s, handoff = self._record, time.monotonic(), new_id()
+    async def _prefill_on(
+        self, engine: Engine, body: Body, handoff: str, overlap: bool = False
+    ) -> Offered | None:
+        record, began_s, sent = self._record, time.monotonic(), body.for_prefill(handoff, overlap)
         try:
-            async with self._leg(engine, self._call, body.for_prefill(handoff), cost) as reply:
+            async with self._leg(engine, self._call, sent, body.cost) as reply:
                 self._check_not_refused(reply)
                 offered = Offered.from_reply(reply.head)
         except LegUnreachable:
@@ -179,7 +197,29 @@ class Dispatch:
         return offered.counted_as(self._first_offer or offered)
 
     async def _answer(
-        self, engine: Engine, body: Body | bytes, offered: Offered | None
+        self, body: Body | bytes, offered: Offered | None, early: Early | None = None
+    ) -> web.StreamResponse:
+        # Chosen only now, by the load as it is after a prefill that went first.
+        if (engine := self._pick("decode")) is None:
+            if early is not None:
+                raise _AskAgain
+            self._cancel_offer()
+            engine, offered = self._pick("prefill") or self._pick("capture"), None
+        if engine is None:
+            raise _AskAgain
+        if offered is None:
+            self._record.handoff = None
+        try:
+            return await self._answer_on(engine, body, offered, early)
+        except LegFailed as failure:
+            self._note(engine, failure)
+            raise
+        except Diverged as reason:
+            self._note_divergence(engine, reason)
+            raise _AskAgain from None
+
+    async def _answer_on(
+        self, engine: Engine, body: Body | bytes, offered: Offered | None, early: Early | None
     ) -> web.StreamResponse:
         record, began_s = self._record, time.monotonic()
         sent = body.for_decode(offered) if isinstance(body, Body) else body or None
@@ -189,8 +229,11 @@ class Dispatch:
                 raise Diverged(f"it did not take the request: {reply.head[:300]!r}")
             if offered is not None or (body is not self._body and self._relay is None):
                 self._check_not_refused(reply)
+            if early is not None:
+                offered = await early.replied
+                self._cancel_offer()  # A prefill that was preempted has made another, for nobody.
             if offered is not None:
-                reply.correct_usage(offered.usage)
+                reply.correct_usage(offered.usage, overlapped=early is not None)
             if self._searches and reply.status == 404 and len(self._attempts.candidates()) > 1:
                 self._attempts.on_unsuited(engine)
                 raise _AskAgain

@@ -12,6 +12,7 @@ from kvferry.router.connections import Connections
 from kvferry.router.dialects import Dialect
 from kvferry.router.health import Watch
 from kvferry.router.legs import Call
+from kvferry.router.overlap import EarlyTickets
 from kvferry.router.pool import Engine, Pool, Role
 from kvferry.router.probing import Front, Probing, open_session
 from kvferry.router.recovery import Recovery
@@ -45,6 +46,7 @@ class Fleet:
         self._tasks: set[asyncio.Task[None]] = set()
         self._watches: dict[Engine, Watch] = {}
         self._secret = Secret(settings.secret, settings.loopback_only) if settings.secret else None
+        self.early_tickets = EarlyTickets(self._secret) if self._secret else None
 
     def call(self, request: web.Request, dialect: Dialect, content_type: str) -> Call:
         """What each leg of this request carries: the client's headers, trace headers among them."""
@@ -72,6 +74,8 @@ class Fleet:
                 yield
             finally:
                 self.connections.close()
+                if self.early_tickets is not None:
+                    self.early_tickets.close()
                 for task in self._tasks:
                     task.cancel()
                 await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -85,7 +85,7 @@ class Watch:
                     engine.cut_legs()
             except OSError as error:
                 engine.mark_down(str(error) or type(error).__name__)
-            holds_offers = engine.state == "ready" and engine.held_blocks
+            holds_offers = engine.state == "ready" and (engine.held_blocks or engine.spilled_bytes)
             engine.drained = idle and engine.draining and not (holds_offers or engine.outstanding)
             settled = engine.state == "ready" and engine.draining == engine.drained
             await asyncio.sleep(probing.ready_interval_s if settled else probing.down_interval_s)
@@ -145,6 +145,7 @@ class Watch:
         earlier, reading = self._reading, Reading.parse(body.decode(errors="replace"))
         self._reading = reading
         self.engine.held_blocks, self.engine.cache_usage = reading.held_blocks, reading.cache_usage
+        self.engine.spilled_bytes = reading.spilled_bytes
         self._set_cores(frozenset(reading.status_ports))
         if earlier is not None:
             self._on_pulls(self.engine, reading.since(earlier))
@@ -159,10 +160,13 @@ class Watch:
             self._cores.pop(address)[1].cancel()
         if gone and not self._cores:
             self.abandoned.clear()  # The offers have ended with that life.
+            self.engine.card, self.engine.layouts = None, ()
         if self._secret is not None:
             for address in addresses - self._cores.keys():
                 core = Core(self.engine, address, self._secret, self._probing)
                 self._cores[address] = core, self._tasks.create_task(core.run())
+        for core in self.cores:
+            core.is_alone = len(self._cores) == 1
 
     def _cancel_handoff(self, handoff: str) -> None:
         for core in self.cores:

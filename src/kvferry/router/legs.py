@@ -45,9 +45,10 @@ class Reply:
         self._splitter = events.Splitter(_MAX_HELD_BYTES)
         self._counts: Counts | None = None
 
-    def correct_usage(self, prefill_usage: bytes) -> None:
+    def correct_usage(self, prefill_usage: bytes, overlapped: bool) -> None:
         """Make this reply, and all that is yet to be read of it, count as one engine would."""
         paths = self._dialect.counted_by_prefill(self.streamed)
+        paths += (self._dialect.cached_tokens,) if overlapped else ()
         if counts := Counts.from_usage(prefill_usage, paths):
             self._counts, self.head = counts, counts.put_into(self.head)
 

@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager
 from typing import Literal
 from urllib.parse import urlsplit
 
+from kvferry.protocol.messages import Card
+
 Role = Literal["prefill", "decode", "capture"]
 State = Literal["starting", "ready", "down"]
 Key = tuple[str, Role]
@@ -37,6 +39,9 @@ class Engine:
         self.failures = 0
         self.falls = 0  # How often it went from ready to not ready.
         self.trouble = ""  # Why it last did.
+        self.card: Card | None = None  # If it has one core, and that answers.
+        self.layouts: tuple[bytes, ...] = ()
+        self.spilled_bytes = 0
         self.last_turn = 0
         self._failed_at_s = -math.inf
         self._legs: set[asyncio.Timeout] = set()
@@ -106,6 +111,7 @@ class Engine:
             "requests": self.requests,
             "failures": self.failures,
             "held_blocks": self.held_blocks,
+            "spilled_bytes": self.spilled_bytes,
             "cache_usage": self.cache_usage,
         }
 

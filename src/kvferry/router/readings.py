@@ -12,8 +12,8 @@ from kvferry.protocol.heartbeats import is_host
 from kvferry.protocol.tickets import Endpoint
 
 _SAMPLE = re.compile(
-    r"^(kvferry_pulls_total|kvferry_pull_seconds_sum|kvferry_held_blocks|vllm:kv_cache_usage_perc)"
-    r"(\{.*\})? (\S+)$",
+    r"^(kvferry_pulls_total|kvferry_pull_seconds_sum|kvferry_held_blocks|kvferry_spilled_bytes"
+    r"|vllm:kv_cache_usage_perc)(\{.*\})? (\S+)$",
     re.MULTILINE,
 )
 _OUTCOME = re.compile(r'[{,]outcome="([a-z_]{1,32})"')
@@ -28,6 +28,7 @@ class Reading:
     pulls: Counter[str] = field(default_factory=Counter)
     pull_seconds: float = 0.0
     held_blocks: int | None = None
+    spilled_bytes: int = 0
     cache_usage: float | None = None
     status_ports: set[Endpoint] = field(default_factory=set)
 
@@ -40,6 +41,8 @@ class Reading:
                 continue
             if name == "kvferry_held_blocks":
                 reading.held_blocks = (reading.held_blocks or 0) + int(value)
+            elif name == "kvferry_spilled_bytes":
+                reading.spilled_bytes += int(value)
             elif name == "kvferry_pull_seconds_sum":
                 reading.pull_seconds += value
             elif name == "vllm:kv_cache_usage_perc":

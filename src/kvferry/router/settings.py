@@ -10,6 +10,7 @@ from kvferry.router.choice import POLICIES
 class Settings:
     policy: str = "affinity"
     min_handoff_tokens: int = 0
+    overlap_tokens: int | None = 2048  # From this length on, both legs go out at once.
     max_body_bytes: int = 64 << 20
     max_in_flight: int = 4096
     api_key: str | None = field(default=None, repr=False)

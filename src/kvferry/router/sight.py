@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
 
+from kvferry.router.mismatches import find_mismatches
 from kvferry.router.pool import Engine, Pool
 from kvferry.router.readings import Reading
 
@@ -39,6 +40,7 @@ class Record:
     prefill: str | None = None
     decode: str | None = None
     capture: str | None = None
+    overlapped: bool | None = None
     retries: int = 0
     resumes: int = 0
     prefill_s: float | None = None
@@ -133,6 +135,7 @@ class Sight:
             split["decode"] = round(max(split["decode"] - (split["handoff"] or 0), 0), 2)
         return {
             "engines": [engine.status() for engine in self._pool.engines],
+            "mismatches": find_mismatches(self._pool.engines),
             "uptime_s": round(now_s - self._began_s, 1),
             "in_flight": self.in_flight,
             **self.totals,

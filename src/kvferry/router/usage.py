@@ -1,7 +1,8 @@
 """Counts that only the prefill engine knows, copied into the reply that a client gets. No I/O.
 
-vLLM carries `cached_tokens` across a handoff itself. But to a decode engine a pulled prompt was
-already in the cache, so it reports that nothing was written there.
+vLLM carries `cached_tokens` across a handoff itself, if the prefill has replied before decode is
+asked. But to a decode engine a pulled prompt was already in the cache, so it reports that nothing
+was written there.
 """
 
 from contextlib import suppress

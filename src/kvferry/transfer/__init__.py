@@ -1,7 +1,8 @@
 """Runs the protocol over real sockets, threads and memory."""
 
 from kvferry.transfer.canceller import Canceller
+from kvferry.transfer.lookout import Wait
 from kvferry.transfer.receiver import Pull, Pulled, Receiver
 from kvferry.transfer.sender import Offer, Sender
 
-__all__ = ["Canceller", "Offer", "Pull", "Pulled", "Receiver", "Sender"]
+__all__ = ["Canceller", "Offer", "Pull", "Pulled", "Receiver", "Sender", "Wait"]

@@ -7,6 +7,7 @@ from kvferry.protocol.messages import MAX_BINDING_BYTES
 
 LEASE_S = 30.0
 MAX_HOLD_S = 300.0
+SPILL_AFTER_S = 0.5
 PULL_TIMEOUT_S = 30.0
 
 _MAX_SECONDS = 7 * 24 * 3600
@@ -33,3 +34,10 @@ def check_count(name: str, value: object) -> int:
     if not isinstance(value, _INTEGERS) or not 0 <= int(value) <= _MAX_COUNT:
         raise UsageError(f"{name} must be an integer from 0 to {_MAX_COUNT}, not {value!r:.80}")
     return int(value)
+
+
+def check_skip(skip: object, groups: int) -> tuple[int, ...]:
+    skips = skip if isinstance(skip, list | tuple) else [skip] * groups
+    if len(skips) != groups:
+        raise UsageError(f"skip has {len(skips)} numbers for {groups} cache groups")
+    return tuple(check_count("skip", one) for one in skips)

@@ -2,15 +2,15 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from kvferry.errors import Failure, TransferError
-from kvferry.layout import Layout
 from kvferry.protocol import handshake
 from kvferry.protocol.messages import Challenge, Details, Message, Use, Welcome
 from kvferry.protocol.tickets import Endpoint
 from kvferry.transfer.channel import HANDSHAKE_S, Channel
+from kvferry.transfer.routes import Route
 from kvferry.transfer.secret import VARIABLE, Secret
 from kvferry.transport import TRANSPORTS, Wire
 
@@ -18,20 +18,21 @@ _SLOW_ANSWER_S = 0.05
 
 
 class Link:
-    """With no `layout`, it carries notices only: a claim can be released whatever the layouts."""
+    """`route_to` takes the sender's layout. Without it the link carries no blocks, only notices."""
 
     def __init__(
         self,
         sender: Endpoint,
         secret: Secret,
-        layout: Layout | None = None,
+        route_to: Callable[[bytes], Route] | None = None,
         transports: Sequence[str] = (),
     ) -> None:
         self.sender = sender
         self.channel: Channel | None = None
         self.wire: Wire | None = None
+        self.route: Route | None = None
         self.transport = ""
-        self._secret, self._layout, self._transports = secret, layout, transports
+        self._secret, self._route_to, self._transports = secret, route_to, transports
 
     @property
     def is_open(self) -> bool:
@@ -85,8 +86,8 @@ class Link:
         channel.allow_large_frames()
         welcome = channel.expect(Welcome)
         handshake.check_welcome(key, asked, answer, welcome, self.sender.epoch)
-        if self._layout is not None:
-            self._layout.check_senders(welcome.layout)
+        if self._route_to is not None:
+            self.route = self._route_to(welcome.layout)
             self._choose_transport(channel)
         channel.trust()
         channel.wake_every(_SLOW_ANSWER_S)

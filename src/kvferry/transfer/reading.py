@@ -8,6 +8,7 @@ from kvferry.protocol.messages import Read
 from kvferry.protocol.proof import Proof, seed
 from kvferry.transfer.link import Link
 from kvferry.transfer.memory import Fences, Memory
+from kvferry.transfer.routes import Converting
 from kvferry.transport import Flow, _native
 
 # A refusal comes between segments, and leaves the connection fit for the next read.
@@ -18,7 +19,9 @@ class Reading:
     """One thread may `ask` and another `finish`; any may `interrupt`."""
 
     def __init__(self, link: Link, read: Read) -> None:
-        self.link, self._read = link, read
+        self.link, self.route, self.size_bytes = link, link.route, 0
+        self._skip = read.start
+        self._read = read = self.route.adapt(read) if isinstance(self.route, Converting) else read
         self._flow = Flow(seed(read), read.wait_ms / 1000)
 
     def ask(self) -> None:
@@ -39,14 +42,15 @@ class Reading:
             Proof(self._read),
         )
         try:
-            if channel is None or wire is None:
+            if channel is None or wire is None or self.route is None:
                 raise ConnectionResetError("the request could not be sent")
             _native.expect(channel.socket.fileno())
             while not proof.complete:
-                parts = proof.on_answer(channel.receive(on_wait))
-                segment = [ids[part] for ids, part in zip(blocks, parts, strict=True)]
-                senders_seal = memory.receive(wire, segment, flow, after)
+                before, segment = proof.on_answer(channel.receive(on_wait))
+                plan = self.route.plan(self._read, before, segment, blocks, self._skip)
+                senders_seal = memory.receive(wire, plan, flow, after)
                 proof.on_seal(flow.seal, senders_seal)
+                self.size_bytes += plan.size_bytes if self._read.select else 0
         except Exception as error:  # whatever it is, the pull must end
             failure = _explain(error, self.link)
             if failure.code not in _REFUSALS:

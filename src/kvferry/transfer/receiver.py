@@ -4,30 +4,33 @@ import operator
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from kvferry.errors import ConfigError, Failure, TransferError, UsageError
-from kvferry.layout import Blocks, Cache
+from kvferry.layout import Blocks, Cache, Cuts, Place
+from kvferry.layout.matching import check_covered
 from kvferry.protocol.ids import new_id
 from kvferry.protocol.readers import Action, Dispatch, Finish, ReaderTable, Tell, Want
-from kvferry.protocol.tickets import Endpoint
+from kvferry.protocol.tickets import Endpoint, Ticket
 from kvferry.transfer import arguments, lifetime
 from kvferry.transfer.canceller import Courier
 from kvferry.transfer.driver import Driver, Later
 from kvferry.transfer.lanes import Lanes
 from kvferry.transfer.link import Link
+from kvferry.transfer.lookout import Lookout, Wait
 from kvferry.transfer.memory import Fences, memory_of
 from kvferry.transfer.quiet import Quiet
 from kvferry.transfer.reading import Reading
+from kvferry.transfer.routes import Converting, Route, Whole, count_blocks
 from kvferry.transfer.secret import load_secret
 from kvferry.transport import candidates
 
 LINKS_PER_SENDER = 4
-
-_check_skip = partial(arguments.check_count, "skip")
 
 
 class Pulled(msgspec.Struct, frozen=True):
@@ -42,11 +45,12 @@ class Pull(Quiet[Pulled]):
     def __init__(self, receiver: "Receiver") -> None:
         super().__init__()
         self._receiver = receiver
-        self._id = new_id()
+        self._parts: list[_Part] = []
+        self._open_parts = 0
+        self._error: TransferError | None = None
         self._blocks: list[list[int]] = []
         self._fences: Fences = ()
         self._began_s = 0.0
-        self._reading: Reading | None = None
 
     def into(
         self,
@@ -55,18 +59,32 @@ class Pull(Quiet[Pulled]):
         skip: int | Sequence[int] = 0,
         tokens: int | None = None,
         timeout_s: float = arguments.PULL_TIMEOUT_S,
+        opened: bool = False,
     ) -> None:
-        """Begin a pull from `Receiver.reserve`. The arguments are those of `Receiver.pull`."""
+        """Begin a pull from `Receiver.reserve`. The arguments are those of `Receiver.pull`.
+
+        Say `opened` after `Receiver.wait`. The pull then fails at once if the offer is gone again.
+        """
         receiver = self._receiver
         checked, want = receiver._want(blocks, skip, tokens, timeout_s, keep_if_unfit=False)
         with receiver._driver as now_s:
             receiver._check_unused(checked)
-            receiver._begin(self, checked, want, now_s)
+            receiver._begin(self, checked, want, now_s, opened)
 
     def cancel(self) -> bool:
         """Give up. The pull then fails as `cancelled`, once it is quiet; so this returns False."""
         self._receiver._fail(self, TransferError(Failure.CANCELLED, "the pull was cancelled"))
         return False
+
+
+@dataclass(eq=False)
+class _Part:
+    """What a pull reads from one sender. To the table, it is a reader."""
+
+    pull: Pull
+    is_first: bool  # Whether its sender is the ticket's first.
+    id: str = field(default_factory=new_id)
+    reading: Reading | None = None
 
 
 class Receiver:
@@ -83,22 +101,24 @@ class Receiver:
         groups: Sequence[Sequence[str]] | None = None,
         traits: Mapping[str, object] | None = None,
         device: str | None = None,
+        cuts: Mapping[str, Cuts] | None = None,
+        place: Place | None = None,
     ) -> None:
-        self._cache = Cache(layers, groups, traits)
+        self._cache = Cache(layers, groups, traits, cuts, place)
         self._memory = memory_of(self._cache, device)
         self._cache.check_writable()
         self._secret = load_secret(secret)
         self._rank = arguments.check_count("rank", rank)
         link_to = partial(
-            Link, secret=self._secret, layout=self._cache.layout, transports=candidates(transport)
+            Link, secret=self._secret, route_to=self._route_to, transports=candidates(transport)
         )
         self._table = ReaderTable(arguments.check_seconds("max_hold_s", max_hold_s, ConfigError))
         self._closed = False
-        self._pulls: dict[str, Pull] = {}
+        self._parts: dict[str, _Part] = {}
         self._in_use: list[set[int]] = [set() for _ in self._cache.groups]
-        self._lanes: Lanes[Pull] = Lanes("kvferry-pull", LINKS_PER_SENDER, link_to, self._run)
+        self._lanes: Lanes[_Part] = Lanes("kvferry-pull", LINKS_PER_SENDER, link_to, self._run)
         self._lane = threading.local()
-        self._courier = Courier(self._secret)
+        self._courier, self._lookout = Courier(self._secret), Lookout(self._secret)
         self._driver = Driver(self._table, self._act, "kvferry-deadlines")
         lifetime.opened(self)
 
@@ -123,19 +143,25 @@ class Receiver:
         """Keep an offer's lease alive until there are blocks for it: see `Pull.into`."""
         return self._reserve(ticket, binding, None)
 
+    def wait(self, ticket: str, *, timeout_s: float = arguments.MAX_HOLD_S) -> Wait:
+        """A future that is done when an early ticket's handoff has an offer, for any binding."""
+        timeout_s = arguments.check_seconds("timeout_s", timeout_s)
+        return self._lookout.wait(self._secret.signer.verify(ticket), timeout_s)
+
     def close(self) -> None:
         """Cancel every pull. Returns when nothing writes the cache any more."""
         if self._driver.inherited:
             return
         with self._driver:
             self._closed = True
-            pulls = list(self._pulls.values())
+            pulls = [part.pull for part in self._parts.values()]
             self._table.close()
         for pull in pulls:
             pull.exception()
         self._lanes.close()
         self._driver.close()
         self._courier.close()
+        self._lookout.close()
         lifetime.closed(self)
 
     def __enter__(self) -> Self:
@@ -148,13 +174,14 @@ class Receiver:
         self, blocks: Blocks, skip: Any, tokens: int | None, timeout_s: float, keep_if_unfit: bool
     ) -> tuple[list[list[int]], Want]:
         checked = self._cache.check(blocks)
-        skips = skip if isinstance(skip, list | tuple) else [skip] * len(checked)
-        if len(skips) != len(checked):
-            raise UsageError(f"skip has {len(skips)} numbers for {len(checked)} cache groups")
-        start = tuple(map(_check_skip, skips))
+        start = arguments.check_skip(skip, len(checked))
         stop = tuple(map(operator.add, start, map(len, checked)))
         tokens = None if tokens is None else arguments.check_count("tokens", tokens)
         timeout_s = arguments.check_seconds("timeout_s", timeout_s)
+        if self._cache.has_cuts:
+            layers = [group[0] for group in self._cache.layout.groups]
+            if tokens is None or stop != tuple(count_blocks(one, tokens) for one in layers):
+                raise UsageError(f"a cache with cuts needs `tokens`, which {stop} blocks must hold")
         return checked, Want(start, stop, tokens, timeout_s, keep_if_unfit)
 
     def _reserve(
@@ -172,11 +199,32 @@ class Receiver:
                 raise UsageError("this receiver is closed")
             if target is not None:
                 self._check_unused(target[0])
-            self._pulls[pull._id] = pull
-            self._table.reserve(pull._id, parsed, self._rank, binding, now_s)
+            for sender, share in self._shares(parsed):
+                pull._parts.append(part := _Part(pull, sender == 0))
+                self._parts[part.id] = part
+                self._table.reserve(part.id, parsed, sender, binding, now_s, share)
+            pull._open_parts = len(pull._parts)
             if target is not None:
                 self._begin(pull, *target, now_s)
         return pull
+
+    def _shares(self, ticket: Ticket) -> list[tuple[int, tuple[int, int]]]:
+        """Each sender to read from, and which of how many of its readers we are."""
+        if not self._cache.has_cuts:
+            return [(self._rank, (0, 1))]
+        own, ranks = self._cache.layout.place, max(len(ticket.senders) // ticket.stages, 1)
+        shares = []
+        for rank in own.peers(ranks):
+            readers = Place(rank, ranks).peers(own.ranks)
+            share = own.stage * len(readers) + readers.index(own.rank), own.stages * len(readers)
+            shares += [(sender, share) for sender in range(rank, len(ticket.senders), ranks)]
+        return shares
+
+    def _route_to(self, senders: bytes) -> Route:
+        if self._cache.has_cuts:
+            return Converting(self._cache, senders)
+        self._cache.layout.check_senders(senders)
+        return Whole(self._cache)
 
     def _check_unused(self, blocks: list[list[int]]) -> None:
         for in_use, ids in zip(self._in_use, blocks, strict=True):
@@ -184,60 +232,67 @@ class Receiver:
                 block = min(in_use.intersection(ids))
                 raise UsageError(f"block id {block} is the target of a pull that is not done")
 
-    def _begin(self, pull: Pull, blocks: list[list[int]], want: Want, now_s: float) -> None:
-        if pull._id in self._pulls:
-            fence = self._memory.fence()  # work that is queued already may still use the blocks
-            self._table.pull(pull._id, want, now_s)
-            pull._blocks, pull._fences, pull._began_s = blocks, (fence,), now_s
-            for in_use, ids in zip(self._in_use, blocks, strict=True):
-                in_use.update(ids)
+    def _begin(
+        self, pull: Pull, blocks: list[list[int]], want: Want, now_s: float, opened: bool = False
+    ) -> None:
+        if not pull._open_parts:
+            return
+        fence = self._memory.fence()  # work that is queued already may still use the blocks
+        for part in pull._parts:
+            # The other senders open their offers a moment later.
+            seen = opened and part.is_first
+            self._table.pull(part.id, replace(want, opened=True) if seen else want, now_s)
+        pull._blocks, pull._fences, pull._began_s = blocks, (fence,), now_s
+        for in_use, ids in zip(self._in_use, blocks, strict=True):
+            in_use.update(ids)
 
     def _fail(self, pull: Pull, error: TransferError) -> None:
         with self._driver:
-            self._table.fail(pull._id, error)
+            for part in pull._parts:
+                self._table.fail(part.id, error)
 
-    def _dispatch(self, pull: Pull, sender: Endpoint) -> None:
+    def _dispatch(self, part: _Part, sender: Endpoint) -> None:
         def ask_at_once(link: Link) -> None:
             if link.is_open:
-                self._ask(link, pull)
+                self._ask(link, part)
 
-        if not self._lanes.submit(sender, pull, ask_at_once):
-            self._fail(pull, TransferError(Failure.BUSY, f"no room for a pull from {sender}"))
+        if not self._lanes.submit(sender, part, ask_at_once):
+            self._fail(part.pull, TransferError(Failure.BUSY, f"no room for a pull from {sender}"))
 
-    def _ask(self, link: Link, pull: Pull) -> None:
+    def _ask(self, link: Link, part: _Part) -> None:
         with self._driver as now_s:
-            if (read := self._table.start(pull._id, now_s)) is None:
+            if (read := self._table.start(part.id, now_s)) is None:
                 return
-            pull._reading = reading = Reading(link, read)
+            part.reading = reading = Reading(link, read)
         reading.ask()
 
-    def _run(self, link: Link, pull: Pull) -> None:
-        if pull._reading is None and pull._id in self._pulls:
+    def _run(self, link: Link, part: _Part) -> None:
+        if part.reading is None and part.id in self._parts:
             try:
                 link.open()
             except TransferError as error:
-                self._fail(pull, error)
+                self._fail(part.pull, error)
             else:
-                self._ask(link, pull)
-        if (reading := pull._reading) is None:
+                self._ask(link, part)
+        if (reading := part.reading) is None:
             return
         on_wait = partial(self._lanes.widen, link.sender)
-        failure = reading.finish(self._memory, pull._blocks, pull._fences, on_wait)
+        failure = reading.finish(self._memory, part.pull._blocks, part.pull._fences, on_wait)
         self._lane.link = link
         with self._driver:
-            self._table.on_quiet(pull._id, failure)
+            self._table.on_quiet(part.id, failure)
 
     def _act(self, action: Action) -> Later | None:
         if isinstance(action, Tell):
             return partial(self._tell, action)
         if isinstance(action, Finish):
-            return self._finish(self._pulls.pop(action.reader), action.error)
-        pull = self._pulls[action.reader]
+            return self._finish(self._parts.pop(action.reader).pull, action.error)
+        part = self._parts[action.reader]
         if isinstance(action, Dispatch):
-            pull._reading = None  # of an earlier try
-            return partial(self._dispatch, pull, action.sender)
-        assert pull._reading is not None
-        pull._reading.interrupt()
+            part.reading = None  # of an earlier try
+            return partial(self._dispatch, part, action.sender)
+        assert part.reading is not None
+        part.reading.interrupt()
         return None
 
     def _tell(self, tell: Tell) -> None:
@@ -246,11 +301,31 @@ class Receiver:
         if link is None or link.sender != tell.sender or not link.tell(tell.notice):
             self._courier.submit(tell.sender, tell.notice)
 
-    def _finish(self, pull: Pull, error: TransferError | None) -> Later:
+    def _finish(self, pull: Pull, error: TransferError | None) -> Later | None:
+        """One part is quiet. The pull is when all are, and the first failure stops the others."""
+        pull._open_parts -= 1
+        pull._error = pull._error or error
+        if pull._open_parts:
+            return None if error is None else partial(self._fail, pull, error)
         for in_use, ids in zip(self._in_use, pull._blocks, strict=False):
             in_use.difference_update(ids)
-        if error is not None:
-            return partial(pull.set_exception, error)
-        assert pull._reading is not None
-        size_bytes, seconds = self._cache.size_bytes(pull._blocks), time.monotonic() - pull._began_s
-        return partial(pull.set_result, Pulled(size_bytes, seconds, pull._reading.link.transport))
+        readings, pull._parts = [part.reading for part in pull._parts if part.reading], []
+        if pull._error is not None:
+            return partial(pull.set_exception, pull._error)
+        return partial(self._succeed, pull, readings, time.monotonic() - pull._began_s)
+
+    def _succeed(self, pull: Pull, readings: list[Reading], seconds: float) -> None:
+        size_bytes = self._cache.size_bytes(pull._blocks)
+        if self._cache.has_cuts:
+            size_bytes, routes = (
+                sum(one.size_bytes for one in readings),
+                [one.route for one in readings],
+            )
+            try:
+                check_covered(
+                    self._cache.layout, [r.match for r in routes if isinstance(r, Converting)]
+                )
+            except TransferError as error:
+                pull.set_exception(error)
+                return
+        pull.set_result(Pulled(size_bytes, seconds, readings[0].link.transport))

@@ -1,25 +1,29 @@
 """`Sender`: holds blocks for a reader, and says when they may change again."""
 
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
 from kvferry.errors import ConfigError, UsageError
-from kvferry.layout import Blocks, Cache
+from kvferry.layout import Blocks, Cache, Cuts, Place
 from kvferry.protocol.heartbeats import is_host
 from kvferry.protocol.ids import is_id, new_id
-from kvferry.protocol.offers import Action, Ending, Free, Interrupt, OfferTable
+from kvferry.protocol.offer_terms import Action, Ending, Free, Interrupt
+from kvferry.protocol.offers import OfferTable
 from kvferry.protocol.tickets import Endpoint, Ticket
 from kvferry.transfer import arguments, lifetime
 from kvferry.transfer.channel import Channel
 from kvferry.transfer.driver import Driver, Later
 from kvferry.transfer.listener import Listener
 from kvferry.transfer.memory import Fences, memory_of
+from kvferry.transfer.memory.host import HostMemory
 from kvferry.transfer.quiet import Quiet
 from kvferry.transfer.secret import VARIABLE, Secret, load_secret
-from kvferry.transfer.session import Session, Source
+from kvferry.transfer.session import Session, Source, Store
+from kvferry.transfer.spill import Spiller, copy_out
 
 
 class Offer:
@@ -29,20 +33,39 @@ class Offer:
         self.handoff = handoff
         self.released: Future[Ending] = Quiet()
         self._sender = sender
+        self._store = sender._store
         self._fences: Fences = ()
+        self._layer_fences: Fences = ()
+        self._heir: Callable[[], Offer | None] = lambda: None  # which goes on after a spill
+        self._pool_bytes = 0
 
     @property
     def ticket(self) -> str:
         return self._sender._sign(self.handoff, early=False)
 
     def fill(
-        self, blocks: Blocks, *, last: bool = True, tokens: int | None = None, after: Any = None
+        self,
+        blocks: Blocks,
+        *,
+        last: bool = True,
+        tokens: int | None = None,
+        after: Any = None,
+        skip: int | Sequence[int] = 0,
     ) -> None:
         """Add blocks to an offer from `Sender.open`. A reader that waits gets them at once.
 
         On a device they are read after `after`, from `Sender.fence`; by default, after a new fence.
+        `skip` leaves out as many blocks before these, such as those that a window has passed.
         """
-        self._sender._fill(self, blocks, last, tokens, after)
+        self._sender._fill(self, blocks, last, tokens, after, skip)
+
+    def fill_by_layer(self, blocks: Blocks) -> None:
+        """Add blocks that are yet to be written. The next fill of any kind says that they are."""
+        self._sender._fill(self, blocks, False, None, None, 0, by_layer=True)
+
+    def add_layer(self, name: str, *, after: Any = None) -> None:
+        """This layer of the blocks from `fill_by_layer` is written, and may go ahead."""
+        self._sender._add_layer(self, name, after)
 
     def withdraw(self) -> None:
         """End the offer, and any read of it. The blocks are still held until `released`."""
@@ -66,9 +89,18 @@ class Sender:
         groups: Sequence[Sequence[str]] | None = None,
         traits: Mapping[str, object] | None = None,
         device: str | None = None,
+        cuts: Mapping[str, Cuts] | None = None,
+        place: Place | None = None,
+        spill_bytes: int = 0,
+        spill_after_s: float = arguments.SPILL_AFTER_S,
     ) -> None:
-        self._cache = Cache(layers, groups, traits)
+        self._cache = Cache(layers, groups, traits, cuts, place)
         self._memory = memory_of(self._cache, device)
+        self._store = Store(self._cache, self._memory)
+        self._numbers = {view.layer.name: at for at, view in enumerate(self._cache.views)}
+        arguments.check_seconds("spill_after_s", spill_after_s, ConfigError)
+        if type(spill_bytes) is not int or spill_bytes < 0:
+            raise ConfigError(f"spill_bytes must be a whole number, not {spill_bytes!r:.80}")
         self._lease_s = arguments.check_seconds("lease_s", lease_s, ConfigError)
         max_hold_s = max(
             self._lease_s, arguments.check_seconds("max_hold_s", max_hold_s, ConfigError)
@@ -89,13 +121,18 @@ class Sender:
             key=self._secret.key,
             epoch=self.endpoint.epoch,
             layout=self._cache.layout.encode(),
-            memory=self._memory,
             stall_s=self._lease_s,
             table=self._table,
             driver=self._driver,
         )
+        self._spiller = Spiller(spill_bytes, spill_after_s, self._spill) if spill_bytes else None
         lifetime.opened(self)
         self._listener.start()
+
+    @property
+    def spilled_bytes(self) -> int:
+        """What offers hold of the host pool, or are about to."""
+        return 0 if self._spiller is None else self._spiller.used_bytes
 
     def offer(
         self,
@@ -130,6 +167,8 @@ class Sender:
             self._table.close()
             self._note_if_drained()
         self._drained.wait()
+        if self._spiller is not None:
+            self._spiller.close()
         self._listener.close()
         self._driver.close()
         lifetime.closed(self)
@@ -155,29 +194,70 @@ class Sender:
             self._table.open(offer, offer.handoff, binding, len(self._cache.groups), now_s)
             if blocks is not None:
                 self._table.fill(offer, blocks, tokens, True, now_s)
+                self._plan_spill(offer)
         return offer
 
     def _fill(
-        self, offer: Offer, blocks: Blocks, last: bool, tokens: int | None, after: Any
+        self,
+        offer: Offer,
+        blocks: Blocks,
+        last: bool,
+        tokens: int | None,
+        after: Any,
+        skip: int | Sequence[int],
+        by_layer: bool = False,
     ) -> None:
         checked = self._cache.check(blocks, allow_empty=True)
+        skips = arguments.check_skip(skip, len(checked))
         tokens = None if tokens is None else arguments.check_count("tokens", tokens)
         offer._fences = (*offer._fences, self.fence() if after is None else after)
         with self._driver as now_s:
-            self._table.fill(offer, checked, tokens, last, now_s)
+            self._table.fill(offer, checked, tokens, last, now_s, skip=skips, by_layer=by_layer)
+            if last:
+                self._plan_spill(offer)
+
+    def _add_layer(self, offer: Offer, name: str, after: Any) -> None:
+        if name not in self._numbers:
+            raise UsageError(f"there is no layer {name!r:.80}")
+        offer._layer_fences = (self.fence() if after is None else after,)
+        with self._driver:
+            self._table.add_layer(offer, self._numbers[name])
+
+    def _plan_spill(self, offer: Offer) -> None:
+        if self._spiller is not None and (blocks := self._table.unread_blocks(offer)):
+            self._spiller.add(offer, self._cache.size_bytes(blocks))
+
+    def _spill(self, offer: Offer) -> bool:
+        with self._driver:
+            blocks = self._table.unread_blocks(offer)
+        if blocks is None:
+            return False
+        heir = Offer(self, offer.handoff)
+        heir._store = Store(
+            copy_out(self._cache, self._memory, blocks, offer._fences), HostMemory()
+        )
+        heir._pool_bytes = self._cache.size_bytes(blocks)
+        with self._driver:
+            if moved := self._table.move(offer, heir):
+                offer._heir = weakref.ref(heir)
+        return moved
 
     def _sign(self, handoff: str, early: bool) -> str:
         return self._secret.signer.sign(Ticket(handoff, (self.endpoint,), self._lease_s, early))
 
     def _withdraw(self, offer: Offer) -> None:
         with self._driver:
-            self._table.withdraw(offer)
+            self._table.withdraw(offer._heir() or offer)
 
     def _serve(self, channel: Channel, recognize: Callable[[], None]) -> None:
         Session(channel, self._source).run(recognize)
 
     def _act(self, action: Action[Session, Offer]) -> Later | None:
         if isinstance(action, Free):
+            if self._spiller is not None:
+                self._spiller.remove(action.offer, action.offer._pool_bytes)
+            if action.offer._pool_bytes:
+                action.offer._store = self._store  # A thread may refer to the offer for a while.
             self._note_if_drained()
             return partial(action.offer.released.set_result, action.ending)
         if isinstance(action, Interrupt):

@@ -1,5 +1,6 @@
 """The sender's end of one connection: the handshake, then one message after another."""
 
+import functools
 import os
 import queue
 from collections.abc import Callable
@@ -7,16 +8,33 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvferry.errors import Failure, TransferError
+from kvferry.layout import Cache
 from kvferry.protocol import frames, handshake
-from kvferry.protocol.messages import Cancel, Hello, Read, Refusal, Release, Renew, Use
-from kvferry.protocol.offers import OfferTable, Refuse, Serve
+from kvferry.protocol.messages import Hello, Notice, Opened, Read, Refusal, Use
+from kvferry.protocol.offer_terms import Found, Refuse, Serve
+from kvferry.protocol.offers import OfferTable
 from kvferry.protocol.proof import seed
 from kvferry.transfer.channel import Channel
 from kvferry.transfer.driver import Driver
 from kvferry.transfer.memory import Memory
+from kvferry.transfer.routes import Route, Selected, Whole
 from kvferry.transport import TRANSPORTS, Flow, Wire
 
 _HANG_UP_CHECK_S = 0.25
+_KEPT_ROUTES = 32
+_Order = Serve["Session", Any] | Found["Session"] | Refuse["Session"]
+
+
+class Store:
+    """Where an offer's blocks lie: in the sender's cache, or in a copy."""
+
+    def __init__(self, cache: Cache, memory: Memory) -> None:
+        self.cache, self.memory = cache, memory
+        self.route = functools.lru_cache(_KEPT_ROUTES)(functools.partial(_route, cache))
+
+
+def _route(cache: Cache, select: bytes) -> Route:
+    return Selected.for_sender(cache, select) if select else Whole(cache)
 
 
 @dataclass(frozen=True)
@@ -26,7 +44,6 @@ class Source:
     key: bytes
     epoch: str
     layout: bytes
-    memory: Memory
     stall_s: float
     table: "OfferTable[Any, Session]"
     driver: Driver[Any]
@@ -36,7 +53,7 @@ class Session:
     """A connection has one read at a time, so the session stands for that read in the table."""
 
     def __init__(self, channel: Channel, source: Source) -> None:
-        self.mailbox: queue.SimpleQueue[Serve[Session, Any] | Refuse[Session]] = queue.SimpleQueue()
+        self.mailbox: queue.SimpleQueue[_Order] = queue.SimpleQueue()
         self._channel, self._source = channel, source
         self._wire: Wire | None = None
         self._flow = Flow(0, source.stall_s)
@@ -65,9 +82,9 @@ class Session:
 
     def _answer(self) -> None:
         message = self._channel.receive()
-        if isinstance(message, Read) and self._wire is not None:
-            self._serve(message, self._wire)
-        elif isinstance(message, Renew | Release | Cancel):
+        if isinstance(message, Read) and (message.peek or self._wire is not None):
+            self._serve(message)
+        elif isinstance(message, Notice):
             with self._source.driver as now_s:
                 self._source.table.on_notice(message, now_s)
         elif isinstance(message, Use) and self._wire is None:
@@ -84,7 +101,7 @@ class Session:
             return Refusal.of(TransferError(Failure.TRANSPORT, str(error)))
         return Use(use.transport, details)
 
-    def _serve(self, read: Read, wire: Wire) -> None:
+    def _serve(self, read: Read) -> None:
         source = self._source
         self._flow = Flow(seed(read), source.stall_s)
         with source.driver as now_s:
@@ -92,17 +109,24 @@ class Session:
         while isinstance(order := self._next_order(), Serve):
             sealed = False
             try:
-                head, after = frames.encode(order.segment), order.offer._fences
-                source.memory.send(wire, head, order.blocks, self._flow, after)
+                self._send(read, order)
                 sealed = True
             finally:
                 with source.driver as now_s:
                     source.table.on_sent(self, sealed, now_s)
             if order.segment.last:
                 return
-        self._channel.send(Refusal.of(order.error))
+        self._channel.send(Opened() if isinstance(order, Found) else Refusal.of(order.error))
 
-    def _next_order(self) -> "Serve[Session, Any] | Refuse[Session]":
+    def _send(self, read: Read, order: Serve["Session", Any]) -> None:
+        if self._wire is None:
+            raise TransferError(Failure.PROTOCOL, "a read with no transport")
+        store, segment, before = order.offer._store, order.segment, order.before
+        plan = store.route(read.select).plan(read, before, segment, order.blocks, before)
+        after = (*order.offer._fences, *order.offer._layer_fences)
+        store.memory.send(self._wire, frames.encode(segment), plan, self._flow, after)
+
+    def _next_order(self) -> _Order:
         """The table always answers: at the latest when the read's wait is over, or at closing."""
         while True:
             try:

@@ -12,7 +12,7 @@ class Captures(Exports):
     def __init__(self, shared: Shared, group: int) -> None:
         super().__init__(shared)
         self.source: Source | None = None  # as the first rank last reported it
-        self._group = group
+        self._group, self._block_size = group, shared.coverage.groups[group].block_size
 
     def on_finished(
         self, request: Any, blocks: list[list[int]]
@@ -20,6 +20,10 @@ class Captures(Exports):
         if beyond := _beyond_token_ids(request):
             return False, {"error": f"hidden states are not captured for requests with {beyond}"}
         return super().on_finished(request, blocks)
+
+    @property
+    def _stops_short(self) -> bool:
+        return False
 
     def _is_wanted(self, request: Any) -> bool:
         return not _beyond_token_ids(request)
@@ -31,12 +35,13 @@ class Captures(Exports):
         return int(request.num_prompt_tokens)
 
     def _fill(self, blocks: list[list[int]], tokens: int) -> Fill:
-        return Fill([self._shared.covering(blocks, tokens)[self._group]], tokens)
+        return Fill([blocks[self._group][: -(-tokens // self._block_size)]], tokens)
 
     def _params(self, request: Any, ticket: str) -> dict[str, Any]:
         assert self.source is not None
-        block_size = self._shared.block_sizes[self._group]
-        handle = Handle(ticket, self.source, block_size, pack_tokens(request.prompt_token_ids))
+        handle = Handle(
+            ticket, self.source, self._block_size, pack_tokens(request.prompt_token_ids)
+        )
         return {"ticket": ticket, "handle": handle.encode()}
 
 

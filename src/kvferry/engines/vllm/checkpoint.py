@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kvferry.engines import files
+from kvferry.engines.vllm.planes import captures
 from kvferry.errors import ConfigError
 
 _HUB_SNAPSHOT = re.compile(r"/models--[^/]+/snapshots/([0-9a-f]{40})/?$")
@@ -17,7 +18,15 @@ _PLAIN_LOADERS = (
 
 
 def checkpoint_id(config: Any) -> str:
-    model, loader = config.model_config, config.load_config.load_format
+    """A draft with weights of its own has layers in the cache, so it counts too."""
+    models, loader = [config.model_config], config.load_config.load_format
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    if draft and draft.model != config.model_config.model and not captures(config):
+        models.append(draft)
+    return ", draft ".join(_weights_id(model, loader) for model in models)
+
+
+def _weights_id(model: Any, loader: str) -> str:
     if loader == "dummy":
         return f"dummy weights, seed {model.seed}, {_source_id(model, needs_weights=False)}"
     if loader not in _PLAIN_LOADERS or model.model_weights:

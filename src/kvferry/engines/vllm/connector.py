@@ -52,23 +52,30 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         # step that fails on some ranks.
         return 1
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Address]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], Address]
+    ) -> None:
         self._scheduler.on_handshake(metadata)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.imports.on_new_request(request)
+        self._scheduler.exports.on_new_request(request)
         if not request.resumable:  # which may wait for its client, with no step due
             self._scheduler.vitals.progress.on_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
-    ) -> tuple[int, bool]:
+    ) -> tuple[int | None, bool]:
         tokens = self._scheduler.imports.match(request, num_computed_tokens)
-        return tokens, tokens > 0
+        return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        # vLLM would zero the new blocks of any other group, perhaps after a pull has written them.
+        return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.imports.on_allocated(request, blocks, num_external_tokens)
-        self._scheduler.exports.on_scheduled(request)
+        self._scheduler.exports.on_scheduled(request, blocks)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         return self._scheduler.orders(scheduler_output)
@@ -101,7 +108,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         side = CaptureWorker if captures(self._vllm_config) else WorkerSide
         self._worker = side(self._vllm_config, self._kv_cache_config, self._settings, kv_caches)
 
-    def get_handshake_metadata(self) -> Address | None:
+    def get_handshake_metadata(self) -> Address:
         if self._worker is None:
             raise ConfigError("KVFerryConnector does not support workers that register no cache")
         return self._worker.address()
@@ -138,7 +145,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         """A request runs only after its whole load."""
 
     def save_kv_layer(self, layer_name: str, *args: Any, **kwargs: Any) -> None:
-        """Readers pull straight from the cache."""
+        if self._worker is not None:
+            self._worker.on_layer(layer_name)
 
     # The front end's hooks.
 

@@ -28,7 +28,8 @@ def start_heartbeats(
         raise _bad(f"{given[0]} is for heartbeats, which also need {' and '.join(missing)}")
     routers = _routers(settings, secret)
     kind = _kind(config.kv_transfer_config.kv_role, settings.role)
-    host = settings.http_ip or settings.host or ("127.0.0.1" if secret.loopback_only else own_ip())
+    named = settings.http_ip or settings.advertised_host or settings.host
+    host = named or ("127.0.0.1" if secret.loopback_only else own_ip())
     address = join(_host("http_ip", host, secret), _port("http_port", settings.http_port))
     if not _speaks_for_server(config.parallel_config):
         return None

@@ -6,9 +6,9 @@ from typing import Any
 from kvferry.engines.vllm.choices import narrow_forcing
 from kvferry.engines.vllm.planes import captures
 from kvferry.engines.vllm.prompts import inputs_of
-from kvferry.engines.vllm.shared import Shared, handoff_tokens, params_of
+from kvferry.engines.vllm.shared import Shared, params_of
 from kvferry.errors import Failure, TransferError
-from kvferry.protocol.coordinator import Ended, Load, Reserve
+from kvferry.protocol.coordinator import Await, Ended, Load, Reserve
 from kvferry.protocol.ledger import OK, Outcome
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,8 @@ class Imports:
         self.failed: set[str] = set()  # loads whose failure vLLM has not taken yet
         self._shared = shared
         self._local_tokens: dict[Any, int] = {}
+        self._loading: dict[Any, int] = {}  # how many tokens
+        self._early: set[Any] = set()
         self._on_prefix: set[Any] = set()  # whose load continues a local prefix hit
         self._doubted: set[Any] = set()  # those of them that an engine fault has overtaken
 
@@ -39,7 +41,7 @@ class Imports:
             return
         ticket = params.get("ticket", "")
         try:
-            shared.secret.signer.verify(ticket)
+            is_early = shared.secret.signer.verify(ticket).early
         except TransferError as error:
             self._count_failure(request, error.code.value, error.detail)
             return
@@ -49,15 +51,20 @@ class Imports:
         elif request.abort_immediately:
             # The front end rejected the request. This stand-in has its ticket, not its prompt.
             shared.coordinator.abandon(ticket)
-        elif handoff_tokens(request):
+        elif shared.coverage.tokens(request):
             shared.coordinator.reserve(request, Reserve(ticket, inputs_of(request, shared.config)))
+            if is_early:
+                self._early.add(request)
+                shared.coordinator.wait(request, Await(ticket))
 
-    def match(self, request: Any, local_tokens: int) -> int:
-        """How many tokens can be loaded beyond those that the engine has."""
+    def match(self, request: Any, local_tokens: int) -> int | None:
+        """How many tokens can be loaded beyond those that the engine has. None means not yet."""
         if not self._shared.coordinator.can_load(request):
             return 0
+        if self._shared.coordinator.is_waiting(request):
+            return None
         self._local_tokens[request] = local_tokens
-        return max(handoff_tokens(request) - local_tokens, 0)
+        return max(self._shared.coverage.tokens(request) - local_tokens, 0)
 
     def on_allocated(self, request: Any, allocated: Any, external_tokens: int) -> None:
         shared, local_tokens = self._shared, self._local_tokens.pop(request, None)
@@ -66,10 +73,9 @@ class Imports:
                 shared.coordinator.stop_import(request)
             return
         tokens = local_tokens + external_tokens
-        skip = [local_tokens // size for size in shared.block_sizes]
-        covering = shared.covering(allocated.get_block_ids(), tokens)
-        blocks = [ids[first:] for ids, first in zip(covering, skip, strict=True)]
-        shared.coordinator.load(request, Load(blocks, skip, tokens))
+        blocks, skip = shared.coverage.blocks(allocated.get_block_ids(), tokens, local_tokens)
+        shared.coordinator.load(request, Load(blocks, skip, tokens, request in self._early))
+        self._loading[request] = external_tokens
         if local_tokens:
             self._on_prefix.add(request)
 
@@ -93,8 +99,10 @@ class Imports:
             cause = _LOST_PREFIX
         self._on_prefix.discard(request)
         self._doubted.discard(request)
+        self._early.discard(request)
+        tokens = self._loading.pop(request, 0)
         if cause.code == OK and isinstance(load, Load):
-            self._count_success(ended, load)
+            self._count_success(ended, tokens)
             return True
         if cause.code == Failure.CANCELLED:
             self._shared.stats.count("pulls", cause.code if load else UNNEEDED)
@@ -107,10 +115,9 @@ class Imports:
             return False
         return load is not None
 
-    def _count_success(self, ended: Ended[Any], load: Load) -> None:
+    def _count_success(self, ended: Ended[Any], tokens: int) -> None:
         stats, outcomes = self._shared.stats, ended.verdict.outcomes
         stats.count("pulls", OK)
-        tokens = load.tokens - load.skip[0] * self._shared.block_sizes[0]
         stats.add_pull(tokens, max(outcome.seconds for outcome in outcomes))
         for outcome in outcomes:
             stats.count("pulled_bytes", outcome.transport, outcome.size_bytes)

@@ -9,14 +9,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvferry.protocol.capture import Source
-from kvferry.protocol.coordinator import Task
+from kvferry.protocol.coordinator import Stream, Task
 from kvferry.protocol.ledger import Order, Report
 from kvferry.protocol.tickets import Endpoint
 
 
 @dataclass
 class Address(KVConnectorHandshakeMetadata):
-    endpoint: Endpoint
+    endpoint: Endpoint | None  # if the rank offers anything
+    layout: bytes
     source: Source | None = None  # of a capture engine
 
 
@@ -26,6 +27,8 @@ class Orders(KVConnectorMetadata):
     # vLLM takes a failed load only from the workers, so they echo the scheduler's verdict.
     failed: set[str]
     written: list[int]  # the exports whose blocks this step writes
+    streams: list[Stream]
+    asks_spilled: bool
 
 
 @dataclass
@@ -33,7 +36,9 @@ class Reports(KVConnectorWorkerMetadata):
     reports: list[Report]
     echoed: set[str]
     source: Source | None = None  # which changes with the weights
+    spilled_bytes: int = 0
 
     def aggregate(self, other: "Reports") -> "Reports":
         source = self.source or other.source
-        return Reports(self.reports + other.reports, self.echoed | other.echoed, source)
+        spilled = self.spilled_bytes + other.spilled_bytes
+        return Reports(self.reports + other.reports, self.echoed | other.echoed, source, spilled)

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 from kvferry.protocol.ledger import OK
-from kvferry.protocol.offers import Ending
+from kvferry.protocol.offer_terms import Ending
 from kvferry.protocol.tickets import Endpoint
 from kvferry.transport import TRANSPORTS
 
@@ -21,6 +21,10 @@ _COUNTERS: dict[str, tuple[str, str, list[str]]] = {
     "offers": ("Handoffs out of this engine, by how they ended.", "outcome", [Ending.PULLED.value]),
     "pulled_bytes": ("Bytes of successful pulls, over all ranks.", "transport", list(TRANSPORTS)),
     "pulled_tokens": ("Tokens whose cache was pulled.", "", [""]),
+}
+_GAUGES = {
+    "held_blocks": "Blocks that finished requests hold for their offers.",
+    "spilled_bytes": "Host memory that spilled offers hold, over all ranks.",
 }
 _BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
@@ -39,6 +43,9 @@ class Stats(KVConnectorStats):
 
     def set_held_blocks(self, count: int) -> None:
         self.data["held_blocks"] = count
+
+    def set_spilled_bytes(self, count: int) -> None:
+        self.data["spilled_bytes"] = count
 
     def set_status_address(self, address: Endpoint) -> None:
         self.data["status"] = [address.host, address.port, address.epoch]
@@ -66,8 +73,7 @@ class Stats(KVConnectorStats):
         }
         if seconds := self.data.get("pull_seconds"):
             summary["mean pull ms"] = round(1000 * sum(seconds) / len(seconds), 2)
-        if "held_blocks" in self.data:
-            summary["held_blocks"] = self.data["held_blocks"]
+        summary.update({name: self.data[name] for name in _GAUGES if name in self.data})
         if "status" in self.data:
             summary["status port"] = self.data["status"][1]
         return summary
@@ -94,12 +100,15 @@ class PromMetrics(KVConnectorPromMetrics):
             labelnames=labels,
             buckets=_BUCKETS_S,
         )
-        self._held = kinds[prometheus_client.Gauge](
-            name="kvferry_held_blocks",
-            documentation="Blocks that finished requests hold for their offers.",
-            labelnames=labels,
-            multiprocess_mode="mostrecent",
-        )
+        self._gauges = {
+            name: kinds[prometheus_client.Gauge](
+                name=f"kvferry_{name}",
+                documentation=text,
+                labelnames=labels,
+                multiprocess_mode="mostrecent",
+            )
+            for name, text in _GAUGES.items()
+        }
         self._status = kinds[prometheus_client.Gauge](
             name="kvferry_status_info",
             documentation="Where a router can ask how this engine's core is.",
@@ -108,7 +117,7 @@ class PromMetrics(KVConnectorPromMetrics):
         )
         zeros = {name: dict.fromkeys(values, 0) for name, (_, _, values) in _COUNTERS.items()}
         for engine in engines:
-            self.observe({**zeros, "held_blocks": 0}, engine)
+            self.observe(zeros | dict.fromkeys(_GAUGES, 0), engine)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
@@ -118,8 +127,8 @@ class PromMetrics(KVConnectorPromMetrics):
         histogram = self._seconds.labels(*engine)
         for seconds in transfer_stats_data.get("pull_seconds", ()):
             histogram.observe(seconds)
-        if "held_blocks" in transfer_stats_data:
-            self._held.labels(*engine).set(transfer_stats_data["held_blocks"])
+        for name in _GAUGES.keys() & transfer_stats_data.keys():
+            self._gauges[name].labels(*engine).set(transfer_stats_data[name])
         if "status" in transfer_stats_data:
             self._status.labels(*engine, *transfer_stats_data["status"]).set(1)
 

@@ -29,6 +29,7 @@ class SchedulerSide:
             else Exports(self._shared)
         )
         self.imports = Imports(self._shared)
+        self._spilled_bytes = 0
         self._pulse = start_heartbeats(config, settings, self._shared.secret, get_ip)
         core = Core()
         core.fail_answers_that_are_cut()
@@ -45,22 +46,28 @@ class SchedulerSide:
 
     @property
     def needs_steps(self) -> bool:
-        return self.coordinator.needs_steps or bool(self.imports.failed) or self._unpublished
+        # Spilled offers too, for that is what keeps a stopping engine alive to serve them.
+        pending = self.imports.failed or self._spilled_bytes or self._unpublished
+        return self.coordinator.needs_steps or bool(pending)
 
-    def on_handshake(self, by_rank: dict[int, Address]) -> None:
-        self.exports.senders = tuple(by_rank[rank].endpoint for rank in sorted(by_rank))
-        for address in by_rank.values():
-            self._note_source(address.source)
+    def on_handshake(self, by_place: dict[tuple[int, int], Address]) -> None:
+        """The keys are a stage and a rank."""
+        ordered = sorted(by_place.items())
+        self.exports.senders = tuple(one.endpoint for _, one in ordered if one.endpoint)
+        self.vitals.layouts = tuple(one.layout for (_, rank), one in ordered if not rank)
+        self._note_source(ordered[0][1].source)
 
     def on_engine_fault(self) -> None:
         self.imports.on_engine_fault()
+        self.exports.on_engine_fault()
         self.vitals.on_fault()
 
     def orders(self, step: Any) -> Orders:
         self.vitals.progress.on_step_begun()
         exports, running = self.coordinator.unfilled(), step.num_scheduled_tokens
         written = [job for request, job in exports.items() if request.request_id in running]
-        return Orders(self.coordinator.orders(), set(self.imports.failed), written)
+        streams, failed = self.exports.streams(step), set(self.imports.failed)
+        return Orders(self.coordinator.orders(), failed, written, streams, self._spilled_bytes > 0)
 
     def on_output(self, output: Any) -> None:
         """vLLM applies the two sets of finished requests right after this, and asserts on each id.
@@ -72,6 +79,9 @@ class SchedulerSide:
         if not isinstance(reports, Reports):
             return
         self._note_source(reports.source)
+        if self._spilled_bytes != reports.spilled_bytes:
+            self._spilled_bytes = reports.spilled_bytes
+            self._shared.stats.set_spilled_bytes(self._spilled_bytes)
         repeats = reports.echoed - self.imports.failed
         self.imports.failed -= reports.echoed
         received = set(output.finished_recving or ()) - repeats

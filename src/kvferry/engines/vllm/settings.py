@@ -21,6 +21,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     lease_s: float = arguments.LEASE_S
     max_hold_s: float = arguments.MAX_HOLD_S
     pull_timeout_s: float = arguments.PULL_TIMEOUT_S
+    spill_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
+    spill_after_s: float = arguments.SPILL_AFTER_S
     step_timeout_s: float = 120.0
     status_port: Port | None = None
     weights_id: Text | None = None
@@ -40,6 +42,6 @@ def read_settings(extra: dict[str, Any]) -> Settings:
         known = ", ".join(Settings.__struct_fields__)
         raise ConfigError(f"kv_connector_extra_config: {error} (its keys: {known})") from None
     candidates(settings.transport)
-    for name in ("lease_s", "max_hold_s", "pull_timeout_s", "step_timeout_s"):
+    for name in ("lease_s", "max_hold_s", "pull_timeout_s", "spill_after_s", "step_timeout_s"):
         arguments.check_seconds(name, getattr(settings, name), ConfigError)
     return settings

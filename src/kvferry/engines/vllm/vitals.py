@@ -30,7 +30,8 @@ class Vitals:
         self._settings, self._core, self._senders = shared.settings, core, senders
         self._membership = _membership(shared.config.parallel_config)
         self._kin = Kin()  # The workers run by the time that vLLM builds its scheduler.
-        self._faults = 0
+        self._faults, self._stages = 0, shared.stages
+        self.layouts: tuple[bytes, ...] = ()
         self._port = self._listen(shared, own_ip)
         self.address = self._port.address if self._port else None
 
@@ -48,6 +49,8 @@ class Vitals:
             stopping=self._core.is_stopping,
             faults=self._faults,
             membership=self._membership,
+            stages=self._stages,
+            layouts=self.layouts,
         )
 
     def close(self) -> None:

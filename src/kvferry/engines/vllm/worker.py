@@ -4,17 +4,17 @@ import logging
 from typing import Any
 
 from msgspec.structs import replace
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_ip
 
 from kvferry.engines.rank import Rank
 from kvferry.engines.vllm import planes
-from kvferry.engines.vllm.caches import describe
+from kvferry.engines.vllm.caches import describe, own_groups, own_place
 from kvferry.engines.vllm.metadata import Address, Orders, Reports
 from kvferry.engines.vllm.settings import Settings
 from kvferry.engines.vllm.weights import Weights
 from kvferry.errors import TransferError
+from kvferry.layout import Cache
 from kvferry.protocol.capture import Source
 from kvferry.protocol.coordinator import Inputs
 from kvferry.transfer import Canceller, Receiver, Sender
@@ -31,20 +31,36 @@ class WorkerSide:
     ) -> None:
         self._weights = Weights(config, settings.weights_id, lambda id: self.rank.drop_stale(id))
         self._config, self._settings = config, settings
-        rank = get_tensor_model_parallel_rank()
+        place = own_place(config)
+        rank, self._groups, self._layout = place.stage * place.ranks + place.rank, [0], b""
         ends = self._open_ends(rank, cache_config, tensors)
-        self.rank = Rank(rank, *ends, Canceller(), self._bind, settings.pull_timeout_s)
+        self.rank = Rank(
+            rank,
+            *ends,
+            Canceller(),
+            self._bind,
+            settings.pull_timeout_s,
+            settings.max_hold_s,
+            self._groups,
+        )
+        self._asked_spilled = False
         self._written: list[int] = []
         self._to_echo: set[str] = set()
         self._echoed: set[str] = set()
 
-    def address(self) -> Address | None:
-        sender = self.rank.sender
-        return None if sender is None else Address(sender.endpoint, self._source())
+    def address(self) -> Address:
+        endpoint = None if self.rank.sender is None else self.rank.sender.endpoint
+        return Address(endpoint, self._layout, self._source())
 
     def take(self, orders: Orders) -> None:
         self._written, self._to_echo = orders.written, set(orders.failed)
+        self._asked_spilled = orders.asks_spilled
         self.rank.take(orders.orders)
+        self.rank.stream(orders.streams)
+
+    def on_layer(self, name: str) -> None:
+        if self._config.speculative_config is None:  # A draft runs its layers several times.
+            self.rank.on_layer(name)
 
     def after_forward(self) -> None:
         written, self._written = self._written, []
@@ -57,9 +73,10 @@ class WorkerSide:
 
     def report(self) -> Reports | None:
         report, echoed, self._echoed = self.rank.report(), self._echoed, set()
-        if not (report or echoed):
+        spilled = 0 if self.rank.sender is None else self.rank.sender.spilled_bytes
+        if not (report or echoed or spilled or self._asked_spilled):
             return None
-        return Reports([report] if report else [], echoed, self._source())
+        return Reports([report] if report else [], echoed, self._source(), spilled)
 
     def close(self) -> None:
         self._weights.close()
@@ -67,16 +84,22 @@ class WorkerSide:
 
     def _open_ends(self, rank: int, cache_config: Any, tensors: dict[str, Any]) -> _Ends:
         cache, settings = describe(self._config, cache_config, tensors), self._settings
+        self._groups, self._layout = own_groups(cache_config), Cache(**cache).layout.encode()
         cache.update(max_hold_s=settings.max_hold_s, device=_device(settings))
         roles = self._config.kv_transfer_config
         sender = self._open_sender(rank, cache) if roles.is_kv_producer else None
         if not roles.is_kv_consumer:
             return sender, None
-        return sender, Receiver(**cache, transport=settings.transport, rank=rank)
+        return sender, Receiver(**cache, transport=settings.transport)
 
     def _open_sender(self, rank: int, cache: dict[str, Any]) -> Sender:
-        address = _address(self._settings, self._config.parallel_config, rank)
-        sender = Sender(**cache, **address, lease_s=self._settings.lease_s)
+        settings = self._settings
+        address = _address(settings, self._config.parallel_config, rank)
+        cache = cache | {
+            "spill_bytes": settings.spill_bytes,
+            "spill_after_s": settings.spill_after_s,
+        }
+        sender = Sender(**cache, **address, lease_s=settings.lease_s)
         logger.info("rank %d serves its offers at %s", rank, sender.endpoint)
         return sender
 
@@ -122,7 +145,8 @@ def _device(settings: Settings) -> str | None:
 def _address(settings: Settings, parallel: Any, rank: int) -> dict[str, Any]:
     """All ranks get the same settings, so each counts on from the ports that are named there."""
     # Not `data_parallel_rank`, which vLLM sets to 0 in every engine of a dense model.
-    offset = parallel.data_parallel_index * parallel.tensor_parallel_size + rank
+    ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    offset = parallel.data_parallel_index * ranks + rank
     return {
         "host": _host(settings),
         "port": settings.port + offset if settings.port else 0,

@@ -22,7 +22,7 @@ class Journal:
         self.first_body = body.changed(marks)
         self._ids_shown = "return_token_ids" not in marks
         self._transcript = Transcript(self._ids_shown)
-        self._choices = plans.count_samples(body) * plans.count_prompts(body)
+        self._choices = body.samples * body.prompts
         self._may_continue = True
         self._splice: Splice | None = None
         self._size = 0

@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Mapping
 
 import msgspec
-from msgspec import Raw
 
 from kvferry.protocol.forcing import forcing_params
 from kvferry.router.bodies import Body
@@ -53,19 +52,6 @@ def marks(body: Body, is_chat: bool) -> dict[str, object]:
     return fields
 
 
-def count_samples(body: Body) -> int:
-    return max(body.integer("n") or 1, 1)
-
-
-def count_prompts(body: Body) -> int:
-    prompts = 0
-    for name in ("prompt", "prompt_embeds"):
-        raw = body.raw(name)
-        is_batch = raw.startswith(b"[") and raw[1:].lstrip()[:1] in b'["'
-        prompts += len(msgspec.json.decode(raw, type=list[Raw])) if is_batch else body.has(name)
-    return max(prompts, 1)
-
-
 def plain_text(body: Body, transcript: Transcript, is_chat: bool) -> str | None:
     """The answer so far, if nothing but its tokens decides how it goes on."""
     said = transcript.choices.get(0)
@@ -74,7 +60,7 @@ def plain_text(body: Body, transcript: Transcript, is_chat: bool) -> str | None:
     if not all(_is_stateless(body, name) for name in body.names):
         return None
     # The limit of completions has a default, which would start anew.
-    plain = _has_only_text(body) if is_chat else count_prompts(body) == 1 and body.has("max_tokens")
+    plain = _has_only_text(body) if is_chat else body.prompts == 1 and body.has("max_tokens")
     if not plain or not said.texts.keys() <= {("text",), ("content",)}:
         return None
     return "".join(said.texts.values())
@@ -96,8 +82,8 @@ def continuation(body: Body, transcript: Transcript, is_chat: bool) -> Body:
 
 def replay(body: Body, transcript: Transcript) -> Body:
     """The same request, with the tokens that each choice must begin with."""
-    samples, said = count_samples(body), transcript.choices
-    indexes = range(samples * count_prompts(body))
+    samples, said = body.samples, transcript.choices
+    indexes = range(samples * body.prompts)
     rows = [said[index].tokens.tolist() if index in said else [] for index in indexes]
     return body.changed({}, forcing_params(rows, samples)) if any(rows) else body
 

@@ -12,7 +12,7 @@ def memory_of(cache: Cache, device: str | None) -> Memory:
     """Naming a `device` type asks for the staged path, even if the type is `cpu`."""
     found = {view.device for view in cache.views}
     if device is None and found == {"cpu"}:
-        return HostMemory(cache)
+        return HostMemory()
     if device is not None and found != {device}:
         raise ConfigError(
             f"the layers should be on {device}, but are on {', '.join(sorted(found))}"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from kvferry.layout import Plan
 from kvferry.protocol.proof import Seal
 from kvferry.transport import Flow, Wire
 
@@ -18,8 +19,6 @@ class Memory(Protocol):
     def fence(self) -> Any:
         """Mark the work that the calling thread has queued on the device. Never waits."""
 
-    def send(
-        self, wire: Wire, head: bytes, blocks: list[list[int]], flow: Flow, after: Fences
-    ) -> None: ...
+    def send(self, wire: Wire, head: bytes, plan: Plan, flow: Flow, after: Fences) -> None: ...
 
-    def receive(self, wire: Wire, blocks: list[list[int]], flow: Flow, after: Fences) -> Seal: ...
+    def receive(self, wire: Wire, plan: Plan, flow: Flow, after: Fences) -> Seal: ...

@@ -1,6 +1,7 @@
 """All that the staged path asks of an accelerator, through torch's device-neutral API."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import torch
 
 from kvferry.errors import ConfigError
+from kvferry.layout.plan import Span
 from kvferry.layout.views import View
 
 # Blocks are moved as opaque words, and torch's index kernels are faster the wider the word is.
 _WORDS = (torch.complex128, torch.int64, torch.int32, torch.int16, torch.uint8)
+_KEPT_VIEWS = 1 << 14
 
 
 class Device:
@@ -28,15 +31,21 @@ class Device:
         # Where it can, a thread that waits for an event should sleep rather than spin.
         self._event_options = {"blocking": True} if "blocking" in options else {}
         self.word = next(word for word in _WORDS if self._suits(word, views))
+        self._storages = [view.array.untyped_storage() for view in views]
+        self.words_of = functools.lru_cache(_KEPT_VIEWS)(self._view_words)
 
-    def words_of(self, view: View) -> Any:
-        """The layer as [blocks, runs, words], in the order in which its bytes go on the wire."""
-        size, storage = self.word.itemsize, view.array.untyped_storage()
+    def _view_words(self, span: Span) -> Any:
+        """The span as [pieces, runs, words], as far as its storage goes."""
+        storage = next(
+            one for one in self._storages if 0 <= span.address - one.data_ptr() < one.nbytes()
+        )
+        size, offset = self.word.itemsize, span.address - storage.data_ptr()
+        count = (storage.nbytes() - offset - span.extent_bytes(1)) // max(span.stride, 1) + 1
         return torch.empty(0, dtype=self.word, device=self.device).set_(
             storage,
-            (view.address - storage.data_ptr()) // size,
-            (view.blocks, view.runs, view.run_bytes // size),
-            (view.stride // size, view.run_stride // size, 1),
+            offset // size,
+            (count, span.runs, span.run_bytes // size),
+            (span.stride // size, span.run_stride // size, 1),
         )
 
     def host_buffer(self, size_bytes: int) -> Any:
@@ -68,7 +77,10 @@ class Device:
     def _suits(self, word: Any, views: list[View]) -> bool:
         for view in views:
             offset = view.address - view.array.untyped_storage().data_ptr()
-            sizes = (offset, view.address, view.stride, view.run_bytes, view.run_stride)
+            sizes = [offset, view.address, view.stride, view.run_bytes, view.run_stride]
+            if view.layer.cuts is not None:
+                steps = zip(view.strides[1:4], view.layer.block_shape, strict=False)
+                sizes += [view.content_bytes, *(stride for stride, length in steps if length > 1)]
             if any(size % word.itemsize for size in sizes):
                 return False
         return word == torch.uint8 or self._keeps_bits(word)

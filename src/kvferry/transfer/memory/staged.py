@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from kvferry.errors import Failure, TransferError
-from kvferry.layout import Cache
+from kvferry.layout import Cache, Plan
 from kvferry.layout.chunks import Chunk, chunks_of
 from kvferry.protocol.proof import Seal
 from kvferry.transfer.memory.base import Fences
@@ -54,9 +54,7 @@ class _Stage:
 
 class StagedMemory:
     def __init__(self, cache: Cache) -> None:
-        self._cache = cache
         self._device = device = Device(cache.views)
-        self._layers = [[device.words_of(view) for view in group] for group in cache.groups]
         self._chunk_bytes = max(CHUNK_BYTES, *(view.block_bytes for view in cache.views))
         self._stages: queue.LifoQueue[_Stage] = queue.LifoQueue()
         for _ in range(STAGES):
@@ -70,11 +68,9 @@ class StagedMemory:
     def fence(self) -> Any:
         return self._device.record()
 
-    def send(
-        self, wire: Wire, head: bytes, blocks: list[list[int]], flow: Flow, after: Fences
-    ) -> None:
-        chunks = chunks_of(self._cache, blocks, self._chunk_bytes)
-        with self._borrow(flow, blocks, after) as (stage, ids):
+    def send(self, wire: Wire, head: bytes, plan: Plan, flow: Flow, after: Fences) -> None:
+        chunks = chunks_of(plan, self._chunk_bytes)
+        with self._borrow(flow, plan, after) as (stage, ids):
             self._gather(chunks[0], ids, stage, stage.buffers[0])
             for index, chunk in enumerate(chunks):
                 buffer, last = stage.buffers[index % 2], index == len(chunks) - 1
@@ -83,10 +79,10 @@ class StagedMemory:
                 buffer.wait()
                 wire.send(b"" if index else head, chunk.plan(buffer.host.data_ptr()), flow, last)
 
-    def receive(self, wire: Wire, blocks: list[list[int]], flow: Flow, after: Fences) -> Seal:
-        chunks = chunks_of(self._cache, blocks, self._chunk_bytes)
+    def receive(self, wire: Wire, plan: Plan, flow: Flow, after: Fences) -> Seal:
+        chunks = chunks_of(plan, self._chunk_bytes)
         flow.keep_warm()
-        with self._borrow(flow, blocks, after) as (stage, ids):
+        with self._borrow(flow, plan, after) as (stage, ids):
             for index, chunk in enumerate(chunks):
                 buffer, last = stage.buffers[index % 2], index == len(chunks) - 1
                 buffer.wait()
@@ -95,15 +91,13 @@ class StagedMemory:
         return seal
 
     @contextlib.contextmanager
-    def _borrow(
-        self, flow: Flow, blocks: list[list[int]], after: Fences
-    ) -> Iterator[tuple[_Stage, list[Any]]]:
+    def _borrow(self, flow: Flow, plan: Plan, after: Fences) -> Iterator[tuple[_Stage, Any]]:
         """Yield a stage with its stream current, and the block ids on the device."""
         stage, device = self._take_stage(flow), self._device
         patience_ms, flow.stall_ms = flow.stall_ms, min(flow.stall_ms, STALL_MS)
         try:
             with device.on(stage.stream):
-                ids = [torch.tensor(one, dtype=torch.int64, device=device.device) for one in blocks]
+                ids = torch.tensor(plan.blocks, device=device.device)
                 for event in after:
                     stage.stream.wait_event(event)
                 try:
@@ -124,13 +118,13 @@ class StagedMemory:
             raise OSError(errno.ECANCELED, "stopped while waiting for a staging buffer")
         raise TransferError(Failure.BUSY, "no staging buffer became free")
 
-    def _gather(self, chunk: Chunk, ids: list[Any], stage: _Stage, buffer: _Buffer) -> None:
+    def _gather(self, chunk: Chunk, ids: Any, stage: _Stage, buffer: _Buffer) -> None:
         for layer, index, part in self._parts(chunk, ids, buffer):
             torch.index_select(layer, 0, index, out=part)
         self._copy(chunk, buffer.on_device, buffer.host)
         buffer.event = self._device.record(stage.stream)
 
-    def _scatter(self, chunk: Chunk, ids: list[Any], stage: _Stage, buffer: _Buffer) -> None:
+    def _scatter(self, chunk: Chunk, ids: Any, stage: _Stage, buffer: _Buffer) -> None:
         self._copy(chunk, buffer.host, buffer.on_device)
         for layer, index, part in self._parts(chunk, ids, buffer):
             layer.index_copy_(0, index, part)
@@ -140,14 +134,14 @@ class StagedMemory:
         words = chunk.size_bytes // self._device.word.itemsize
         target[:words].copy_(source[:words], non_blocking=True)
 
-    def _parts(self, chunk: Chunk, ids: list[Any], buffer: _Buffer) -> Iterator[tuple[Any, ...]]:
+    def _parts(self, chunk: Chunk, ids: Any, buffer: _Buffer) -> Iterator[tuple[Any, ...]]:
         """For each part: its layer, its block ids, and its place in the buffer on the device."""
         for part in chunk.parts:
-            layer = self._layers[part.group][part.layer]
+            layer = self._device.words_of(part.span)
             _, runs, words = layer.shape
             place = buffer.on_device.as_strided(
                 (part.count, runs, words),
                 (runs * words, words, 1),
                 part.offset_bytes // self._device.word.itemsize,
             )
-            yield layer, ids[part.group].narrow(0, part.first, part.count), place
+            yield layer, ids.narrow(0, part.first, part.count), place

@@ -21,7 +21,7 @@ export function showFleet(status) {
 }
 
 /** What an operator must know first, as `[text, tone]`. The text is empty when all is well. */
-export function diagnose({ state, engines }) {
+export function diagnose({ state, engines, mismatches = [] }) {
   const ready = engines.filter((engine) => engine.state === "ready");
   const captures = engines.filter((engine) => engine.role === "capture").length;
   const isNeeded = (role) => (role === "capture" ? captures > 0 : captures < engines.length);
@@ -30,6 +30,7 @@ export function diagnose({ state, engines }) {
   if (!engines.length) return ["The router has no engines, so it cannot serve requests.", "bad"];
   if (state === "starting") return ["The engines are starting.", "warn"];
   if (!ready.length) return ["No engine is ready, so requests fail.", "bad"];
+  if (mismatches.length) return [`Handoffs are refused: ${mismatches[0].text}.`, "bad"];
   if (lacking === "capture") return ["No capture engine is ready, so trainers wait.", "warn"];
   if (lacking) return [`No ${lacking} engine is ready, so there are no handoffs.`, "warn"];
   return ["", ""];

@@ -1,0 +1,92 @@
+"""Waits for the offer of an early ticket to be opened, with no blocks set aside for it.
+
+It has connections of its own, so that a long queue at the sender holds up no pull. Waits beyond its
+lanes take their turn, which is about the order in which the sender comes to them.
+"""
+
+import threading
+import time
+from concurrent.futures import Future
+from functools import partial
+
+from kvferry.errors import Failure, TransferError
+from kvferry.protocol.messages import Opened, Read, Refusal
+from kvferry.protocol.tickets import Ticket
+from kvferry.transfer.lanes import MAX_LANES, Lanes
+from kvferry.transfer.link import Link
+from kvferry.transfer.secret import Secret
+
+_MARGIN_S = 5.0
+
+
+class Wait(Future[None]):
+    def __init__(self, read: Read) -> None:
+        super().__init__()
+        self._read = read
+        self._link: Link | None = None
+        self._lock = threading.Lock()
+
+    def cancel(self) -> bool:
+        self.end(TransferError(Failure.CANCELLED, "the wait was cancelled"), interrupt=True)
+        return False
+
+    def end(self, error: TransferError | None, interrupt: bool = False) -> None:
+        with self._lock:
+            if self.done():
+                return
+            if interrupt and self._link is not None:
+                self._link.interrupt()
+            self.set_result(None) if error is None else self.set_exception(error)
+
+    def carry_out(self, link: Link) -> None:
+        if self.done():
+            return
+        try:
+            link.open()
+            with self._lock:
+                self._link = link
+            if not self.done():
+                self._ask(link)
+        except (OSError, TransferError) as error:
+            link.close()
+            broke_off = TransferError(Failure.INTERRUPTED, f"{link.sender} is gone: {error}")
+            self.end(error if isinstance(error, TransferError) else broke_off)
+
+    def _ask(self, link: Link) -> None:
+        deadline_s = time.monotonic() + self._read.wait_ms / 1000 + _MARGIN_S
+
+        def check_time() -> None:
+            if time.monotonic() > deadline_s:
+                raise TransferError(Failure.TIMEOUT, f"{link.sender} did not answer")
+
+        if not link.tell(self._read) or link.channel is None:
+            raise ConnectionResetError("the request could not be sent")
+        answer = link.channel.receive(check_time)
+        if not isinstance(answer, Opened | Refusal):
+            raise TransferError(Failure.PROTOCOL, f"unexpected answer {answer!r:.200}")
+        self.end(answer.error() if isinstance(answer, Refusal) else None)
+
+
+class Lookout:
+    def __init__(self, secret: Secret) -> None:
+        link_to = partial(Link, secret=secret)
+        self._lanes: Lanes[Wait] = Lanes("kvferry-wait", MAX_LANES, link_to, _carry_out)
+        self._waits: set[Wait] = set()
+
+    def wait(self, ticket: Ticket, timeout_s: float) -> Wait:
+        wait_ms = min(round(timeout_s * 1000), 2**31)
+        wait = Wait(Read(ticket.handoff, b"\0", (), (), None, wait_ms, early=True, peek=True))
+        self._waits.add(wait)
+        wait.add_done_callback(lambda _: self._waits.discard(wait))
+        if not self._lanes.submit(ticket.senders[0], wait):
+            wait.end(TransferError(Failure.BUSY, "no room for another wait"))
+        return wait
+
+    def close(self) -> None:
+        for wait in list(self._waits):
+            wait.cancel()
+        self._lanes.close()
+
+
+def _carry_out(link: Link, wait: Wait) -> None:
+    wait.carry_out(link)

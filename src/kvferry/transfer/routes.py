@@ -1,0 +1,109 @@
+"""From the segments of a read to plans over this end's memory, so that both ends agree on them.
+
+A segment counts the sender's blocks. Between equal layouts those are the receiver's too. Otherwise
+the read names heads and tokens, and a segment stands for the tokens of its blocks.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import msgspec
+import numpy as np
+
+from kvferry.errors import Failure, TransferError
+from kvferry.layout import Cache, Layout, Plan
+from kvferry.layout.description import Layer
+from kvferry.layout.matching import Take, match
+from kvferry.layout.selection import Selection
+from kvferry.protocol.messages import Counts, Read, Segment
+
+
+class Route(Protocol):
+    def plan(
+        self, read: Read, before: Counts, segment: Segment, blocks: list[list[int]], skip: Counts
+    ) -> Plan:
+        """`blocks` are this end's, after the first `skip` of each of its groups."""
+
+
+class Whole:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+
+    def plan(
+        self, read: Read, before: Counts, segment: Segment, blocks: list[list[int]], skip: Counts
+    ) -> Plan:
+        bounds = zip(blocks, skip, before, segment.stop, strict=True)
+        plan = self._cache.plan([ids[low - at : high - at] for ids, at, low, high in bounds])
+        return _of_layers(plan, range(len(plan.spans)), segment)
+
+
+class Selected:
+    """`numbers` has the sender's number for each of this end's layers that is taken."""
+
+    def __init__(
+        self, selection: Selection, senders: Layout, takes: list[Take], numbers: dict[int, int]
+    ) -> None:
+        self._selection, layers = selection, senders.layers
+        self._layers = [numbers[layer] for layer in selection.layers]
+        self._firsts = [layers[take.layers[0]] for take in takes]  # with the sender's group
+
+    @classmethod
+    def for_sender(cls, cache: Cache, select: bytes) -> "Selected":
+        try:
+            takes = msgspec.msgpack.decode(select, type=list[Take])
+        except (ValueError, RecursionError) as error:
+            raise TransferError(Failure.PROTOCOL, f"unreadable selection: {error!r:.200}") from None
+        selection = Selection(cache, takes)
+        return cls(selection, cache.layout, takes, {at: at for at in selection.layers})
+
+    def plan(
+        self, read: Read, before: Counts, segment: Segment, blocks: list[list[int]], skip: Counts
+    ) -> Plan:
+        if read.tokens is None or len(read.first_tokens) != len(self._firsts):
+            raise TransferError(Failure.PROTOCOL, "a selection needs its tokens")
+        tokens = [
+            range(max(first, before[group] * size), min(read.tokens, segment.stop[group] * size))
+            for (group, layer), first in zip(self._firsts, read.first_tokens, strict=True)
+            for size in [layer.block_tokens]
+        ]
+        return _of_layers(self._selection.plan(blocks, skip, tokens), self._layers, segment)
+
+
+class Converting(Selected):
+    """A receiver's way to one sender. It lasts as long as their connection."""
+
+    def __init__(self, cache: Cache, senders: bytes) -> None:
+        self.match = found = match(cache.layout, Layout.decode(senders))
+        pairs = zip(found.own_takes, found.senders_takes, strict=True)
+        numbers = {
+            a: b for own, sent in pairs for a, b in zip(own.layers, sent.layers, strict=True)
+        }
+        selection = Selection(cache, found.own_takes)
+        super().__init__(selection, found.theirs, found.senders_takes, numbers)
+        for group in found.theirs.groups:
+            if not group or group[0].cuts is None or len(group[0].block_shape) != 4:
+                raise TransferError(Failure.LAYOUT, "the sender declares no cuts for its layers")
+        self._select = msgspec.msgpack.encode(found.senders_takes)
+        self._own_sizes = [group[0].block_tokens for group in cache.layout.groups]
+
+    def adapt(self, read: Read) -> Read:
+        """A read that counts the receiver's blocks, as one that counts the sender's."""
+        assert read.tokens is not None
+        firsts = tuple(read.start[at] * self._own_sizes[at] for at in self._selection.groups)
+        stop = tuple(count_blocks(group[0], read.tokens) for group in self.match.theirs.groups)
+        start = list(stop)
+        for (group, layer), first in zip(self._firsts, firsts, strict=True):
+            start[group] = min(start[group], first // layer.block_tokens)
+        changes = {"start": tuple(start), "stop": stop, "first_tokens": firsts}
+        return msgspec.structs.replace(read, select=self._select, **changes)
+
+
+def count_blocks(layer: Layer, tokens: int) -> int:
+    return 1 if layer.cuts and layer.cuts.is_state else -(-tokens // layer.block_tokens)
+
+
+def _of_layers(plan: Plan, layers: Sequence[int], segment: Segment) -> Plan:
+    if not segment.only and not segment.without:
+        return plan
+    kept = np.isin(layers, segment.only or segment.without, invert=not segment.only)
+    return Plan(plan.spans[kept], plan.blocks)
