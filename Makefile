@@ -34,7 +34,7 @@ PYTEST_ON_NEWEST_VLLM := PYTHONPATH=$(NEWEST_VLLM_DIR) $(BIN)/pytest --expect-vl
 # The bridges' tests run each trainer in a process of its own, which alone sees this folder.
 TRAINERS_DIR := $(VENV)/trainers
 
-.PHONY: setup demo lint test test-newest-vllm test-slow test-gpu simulate fuzz bench chaos
+.PHONY: setup demo lint test test-newest-vllm test-slow test-long test-gpu simulate fuzz bench chaos
 .NOTPARALLEL:
 
 setup: $(DONE)/engine $(DONE)/project
@@ -56,8 +56,11 @@ test-newest-vllm: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
 	$(PYTEST_ON_NEWEST_VLLM)
 
 test-slow: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM) $(DONE)/trainers
-	$(BIN)/pytest -m slow
-	$(PYTEST_ON_NEWEST_VLLM) -m slow
+	$(BIN)/pytest -m 'slow and not long'
+	$(PYTEST_ON_NEWEST_VLLM) -m 'slow and not long'
+
+test-long: setup $(DONE)/dev $(DONE)/trainers
+	$(BIN)/pytest -m long
 
 test-gpu: $(DONE)/project $(DONE)/dev
 	@$(BIN)/python -c 'import torch' 2>/dev/null || $(INSTALL) torch
