@@ -62,9 +62,9 @@ class Selected:
         if read.tokens is None or len(read.first_tokens) != len(self._firsts):
             raise TransferError(Failure.PROTOCOL, "a selection needs its tokens")
         tokens = [
-            range(max(first, before[group] * size), min(read.tokens, segment.stop[group] * size))
+            range(max(first, before[group] * size), min(end, segment.stop[group] * size))
             for (group, layer), first in zip(self._firsts, read.first_tokens, strict=True)
-            for size in [layer.block_tokens]
+            for size, end in [(layer.block_tokens, _end(layer, read.tokens))]
         ]
         return _of_layers(self._selection.plan(blocks, skip, tokens), self._layers, segment)
 
@@ -100,6 +100,12 @@ class Converting(Selected):
 
 def count_blocks(layer: Layer, tokens: int) -> int:
     return 1 if layer.cuts and layer.cuts.is_state else -(-tokens // layer.block_tokens)
+
+
+def _end(layer: Layer, tokens: int) -> int:
+    """A block that cannot be cut moves whole, so that no part of it keeps older bytes."""
+    by_token = layer.cuts and layer.cuts.by_token
+    return tokens if by_token else count_blocks(layer, tokens) * layer.block_tokens
 
 
 def _of_layers(plan: Plan, layers: Sequence[int], segment: Segment) -> Plan:
