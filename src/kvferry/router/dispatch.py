@@ -231,6 +231,7 @@ class Dispatch:
                 self._check_not_refused(reply)
             if early is not None:
                 offered = await early.replied
+                began_s += record.prefill_s or 0  # Or the two legs' times would count it twice.
                 self._cancel_offer()  # A prefill that was preempted has made another, for nobody.
             if offered is not None:
                 reply.correct_usage(offered.usage, overlapped=early is not None)
@@ -239,7 +240,7 @@ class Dispatch:
                 raise _AskAgain
             record.status = reply.status
             if reply.streamed:
-                record.decode_s = time.monotonic() - began_s
+                record.decode_s = max(time.monotonic() - began_s, 0.0)
                 return await self._stream(reply)
             self._open_ticket = None
             return web.Response(status=reply.status, body=reply.head, headers=reply.headers)

@@ -19,6 +19,7 @@ request_log = logging.getLogger("kvferry.requests")
 
 _PREFIX = "kvferry_router_"
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_TOTALS = ("requests", "handoffs", "overlaps", "retries", "resumes", "errors")
 _WINDOW_S = 60
 _MAX_FAULTS = 20
 _MAX_TEXT_CHARS = 300
@@ -70,7 +71,7 @@ class _Mean:
 class Sight:
     def __init__(self, pool: Pool) -> None:
         self.in_flight = 0
-        self.totals = dict.fromkeys(("requests", "handoffs", "retries", "resumes", "errors"), 0)
+        self.totals = dict.fromkeys(_TOTALS, 0)
         self._pool, self._began_s = pool, time.monotonic()
         self._pulls: Counter[str] = Counter()
         self._pull_seconds = 0.0
@@ -82,6 +83,7 @@ class Sight:
         self._retries = self._counter("retries", "Legs that failed and were tried again.")
         self._resumes = self._counter("resumes", "Times that a stream went on on a new leg.")
         self._handoffs = self._counter("handoffs", "Handoffs that ended.", "outcome", "reason")
+        self._overlaps = self._counter("overlaps", "Handoffs whose legs went out at once.")
         self._first_token = self._histogram("first_token", "From a request to its first token.")
         self._prefill = self._histogram("prefill", "The prefill leg.")
         self._decode = self._histogram(
@@ -91,6 +93,9 @@ class Sight:
     def on_request(self, record: Record) -> None:
         self._requests.labels(record.route, record.status).inc()
         self.totals["handoffs"] += record.handoff is not None
+        if record.handoff and record.overlapped:
+            self.totals["overlaps"] += 1
+            self._overlaps.inc()
         self.totals["errors"] += record.status >= 500 or record.error in ("stream_cut", "poisonous")
         if record.retries:
             self.totals["retries"] += record.retries
@@ -132,6 +137,8 @@ class Sight:
     def status(self) -> dict[str, object]:
         now_s, split = time.monotonic(), {name: mean.ms() for name, mean in self._means.items()}
         if split["decode"] is not None:
+            if split["handoff"] is not None:  # A pull beside the prefill lasts as long as that.
+                split["handoff"] = min(split["handoff"], split["decode"])
             split["decode"] = round(max(split["decode"] - (split["handoff"] or 0), 0), 2)
         return {
             "engines": [engine.status() for engine in self._pool.engines],
