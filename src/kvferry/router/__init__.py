@@ -2,13 +2,14 @@
 
 app        the web application; `routes` lists what reaches an engine, and `guards` who may
 dispatch   one request's attempts: which engines, in which order, and when to give up
+prefills   its prefill legs, with `overlap` for early tickets; `trip` is what all its legs share
 dialects   how the generation APIs differ; `bodies`, `events` and `usage` go with it
 legs       a request to an engine and its reply, over `connections`
 pool       the engines and their load; `choice` picks among them, and `control` takes orders
 fleet      what requests share, and the tasks of `health` and `discovery`
 health     whether an engine is ready, by `probing`, its `cores` and its `fault_routes`
 recovery   `retry` for parked engines; `abandoned` cancels the offers of legs that were given up
-sight      metrics, the request log and /status; `page` shows it
+sight      metrics, the request log and /status; `mismatches` adds to it, and `page` shows it
 server     the socket and the process's life
 """
 

@@ -1,0 +1,75 @@
+"""What the legs of one request share, over all its attempts."""
+
+from contextlib import AbstractAsyncContextManager
+
+from kvferry.router.attempts import Attempts
+from kvferry.router.bodies import Body
+from kvferry.router.choice import prefix_keys
+from kvferry.router.dialects import Chat, Completions
+from kvferry.router.errors import LegFailed
+from kvferry.router.fleet import Fleet
+from kvferry.router.legs import Call, Reply, open_leg
+from kvferry.router.pool import Engine, Role
+from kvferry.router.relay import Relay
+from kvferry.router.resume import Journal
+from kvferry.router.sight import Record
+
+
+class AskAgain(Exception):
+    """The attempt came to nothing, through no fault of an engine."""
+
+
+class Trip:
+    def __init__(self, fleet: Fleet, call: Call, body: Body | bytes, record: Record) -> None:
+        self.fleet, self.call, self.record = fleet, call, record
+        self.model: str | None = None
+        self.journal: Journal | None = None
+        self._keys: list[int] = []
+        if isinstance(body, Body):
+            record.model = body.model
+            self.model = body.model or fleet.pool.default_model
+            self._keys = prefix_keys(body.prompt, body.cache_scope)
+            if fleet.settings.resume and isinstance(call.dialect, Completions) and body.streams:
+                self.journal = Journal(body, isinstance(call.dialect, Chat))
+        # A capture engine would hold a generation's blocks for a trainer, but it can tokenize.
+        others: tuple[Role, ...] = () if call.dialect.for_prefill else ("capture",)
+        roles: tuple[Role, ...] = ("prefill", "decode", *others)
+        self.attempts = Attempts(fleet.pool, fleet.settings, self.model, roles)
+        self.refused = False
+        self.open_ticket: str | None = None
+        self.relay: Relay | None = None  # Once a stream has begun.
+
+    def pick(self, role: Role, cost: float = 1) -> Engine | None:
+        if not (engines := self.attempts.candidates(role)):
+            return None
+        trusted = [engine for engine in engines if not engine.shunned] or engines
+        return self.fleet.policies[role].choose(trusted, self._keys, cost)
+
+    def leg(
+        self, engine: Engine, call: Call, body: bytes | None, cost: float
+    ) -> AbstractAsyncContextManager[Reply]:
+        self.attempts.on_leg(engine)
+        return open_leg(self.fleet.connections, engine, call, body, cost)
+
+    def check_not_refused(self, reply: Reply) -> None:
+        if reply.refused:
+            self.refused = True
+            raise AskAgain
+
+    def note_failure(self, engine: Engine, failure: LegFailed, was_prefill: bool = False) -> None:
+        engine.count_failure(str(failure))
+        self.record.retries += self.relay is None
+        gave_tokens = self.note_progress()
+        self.attempts.on_failure(engine, failure, was_prefill=was_prefill, gave_tokens=gave_tokens)
+
+    def note_progress(self) -> bool:
+        if self.journal is None or not self.journal.has_grown():
+            return False
+        self.record.resumes += self.journal.is_spliced
+        self.attempts.on_progress()
+        return True
+
+    def cancel_offer(self) -> None:
+        if self.open_ticket is not None:
+            self.fleet.cancel(self.open_ticket)
+            self.open_ticket = None
