@@ -88,7 +88,7 @@ async def test_short_prompts_go_straight_to_decode(rig, prompt, handed_off):
 
 
 async def test_engines_of_several_models_share_a_router(rig):
-    await rig.start(prefill=2, decode=2, probing=QUICK_PROBES)
+    await rig.start(prefill=2, decode=2, probing=QUICK_PROBES, engine_wait_s=0)
     rig.prefills[1].models = rig.decodes[1].models = ["other", "adapter"]
     await until(lambda: len(rig.pool.ready("other")) == 2)
     for model in ("other", "adapter", "stub", "other", None, None):

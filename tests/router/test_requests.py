@@ -141,7 +141,7 @@ async def test_status_models_and_health(rig):
     await rig.start()
     await rig.ask()
     load = {"state": "ready", "outstanding": 0, "requests": 1, "failures": 0}
-    load |= {"models": ["stub"], "held_blocks": None, "cache_usage": None}
+    load |= {"models": ["stub"], "held_blocks": None, "spilled_bytes": 0, "cache_usage": None}
     engines = [
         {"url": rig.prefill.url, "role": "prefill"} | load,
         {"url": rig.decode.url, "role": "decode"} | load,
