@@ -1,6 +1,6 @@
 """A stand-in for the forward pass whose output is right only if the cache is.
 
-A token's slot holds a hash of the rank, the layer and every input up to that token. The next token
+A token's slot holds a hash of the head, the layer and every input up to that token. The next token
 is a hash of what the request's blocks hold, whoever wrote it.
 """
 
@@ -26,21 +26,21 @@ class Chunk:
 
 
 class FakeModel:
-    def __init__(self, folder: str, caches: list[dict[str, torch.Tensor]]) -> None:
+    def __init__(self, folder: str, caches: list[dict[str, torch.Tensor]], heads: int) -> None:
         self._weights = _fingerprint(folder)
-        self._caches = caches
+        self._caches, self._heads = caches, heads
         # Under async scheduling a step is planned before the scheduler knows its input token.
         self._sampled: dict[Request, dict[int, int]] = defaultdict(dict)
 
     def write(self, rank: int, name: str, chunk: Chunk) -> None:
         layer = _as_bytes(self._caches[rank][name])
         _, heads, block_size, content = layer.shape
+        first = rank * self._heads // len(self._caches)
         for position, state in enumerate(self._states(chunk), chunk.start):
-            value = hashlib.shake_128(f"{rank} {name}".encode() + state).digest(heads * content)
+            value = hashlib.shake_128(name.encode() + state).digest((first + heads) * content)
             block, offset = divmod(position, block_size)
-            layer[chunk.blocks[block], :, offset] = np.frombuffer(value, np.uint8).reshape(
-                heads, -1
-            )
+            rows = np.frombuffer(value, np.uint8).reshape(-1, content)
+            layer[chunk.blocks[block], :, offset] = rows[first:]
 
     def sample(self, chunk: Chunk) -> list[int]:
         if not chunk.samples:

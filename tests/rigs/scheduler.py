@@ -91,7 +91,8 @@ class SteppedEngine:
         self.outputs: dict[str, Output] = {}
         self.connector_stats: list[dict[str, Any]] = []  # as the front end would get them
         self.in_flight: deque[Step] = deque()
-        self._model = FakeModel(config.model_config.model, [w.cache for w in self.workers])
+        model, caches = config.model_config, [worker.cache for worker in self.workers]
+        self._model = FakeModel(model.model, caches, model.get_total_num_kv_heads())
         self._closed = False
         # A text model has no encoder budget, and a request with an image would wait for ever.
         self.scheduler.max_num_encoder_input_tokens = ENCODER_BUDGET_TOKENS

@@ -28,6 +28,13 @@ def sliding_window_layer(window: int, **page: Any) -> Any:
     return specs.SlidingWindowSpec(sliding_window=window, **page)
 
 
+def chunked_layer(chunk: int, **page: Any) -> Any:
+    if HAS_LAYER_CONFIGS:
+        spec = specs.AttentionSpec(**page)
+        return managers.ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=chunk)
+    return specs.ChunkedLocalAttentionSpec(attention_chunk_size=chunk, **page)
+
+
 def mla_layer(**page: Any) -> Any:
     spec = specs.MLAAttentionSpec(**page)
     return managers.FullAttentionManager.layer_config(spec) if HAS_LAYER_CONFIGS else spec

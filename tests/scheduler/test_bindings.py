@@ -109,17 +109,8 @@ def test_a_decode_engine_with_unnamed_weights_frees_the_offer(pair):
     pair.settle(pulls={"weights": 1}, offers={"cancelled": 1})
 
 
-@pytest.mark.parametrize(
-    ("prefill", "decode", "message"),
-    [
-        ({"block_size": 32}, {}, "block_size is '32' at the sender and '16' here"),
-        ({"dtype": "bfloat16"}, {}, "dtype is 'bfloat16' at the sender and 'float32' here"),
-        ({"tp": 2}, {}, "tensor_parallel_size is '2' at the sender and '1' here"),
-        ({}, {"tp": 2}, "tensor_parallel_size is '1' at the sender and '2' here"),
-    ],
-)
-def test_another_layout_is_refused_by_name(make_pair, caplog, prefill, decode, message):
-    pair = make_pair(prefill, decode)
+def test_another_dtype_is_refused_by_name(make_pair, caplog):
+    pair = make_pair({"dtype": "bfloat16"})
     assert pair.answer(pair.offer()).external_tokens == 0
-    assert message in caplog.text
+    assert "dtype is 'bfloat16' at the sender and 'float32' here" in caplog.text
     pair.settle(pulls={"layout": 1}, offers={GIVEN_UP: 1})

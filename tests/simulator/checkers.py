@@ -7,9 +7,9 @@ class Violation(AssertionError):
     pass
 
 
-def content(prompt, weights, rank, index):
+def content(prompt, weights, rank, index, layer):
     """What a right block holds."""
-    return f"{prompt} {weights} {rank} {index}".encode()
+    return f"{prompt} {weights} {rank} {index} {layer}".encode()
 
 
 class BlockChecker:
@@ -45,8 +45,9 @@ def check_success(request, skip, memories, weights_by_rank):
     for rank, memory in enumerate(memories):
         for index, block in enumerate(request.blocks):
             weights = request.weights if index < skip else weights_by_rank.get(rank)
-            if memory[block] != content(request.prompt, weights, rank, index):
-                raise Violation(f"success with wrong bytes: {memory[block]} on rank {rank}")
+            for layer, held in enumerate(memory[block]):
+                if held != content(request.prompt, weights, rank, index, layer):
+                    raise Violation(f"success with wrong bytes: {held} on rank {rank}")
 
 
 def check_end(engines, came_to_rest):
@@ -62,5 +63,6 @@ def check_end(engines, came_to_rest):
 
 def check_calm(seen):
     """Recomputation hides a broken handoff, so with no faults there must be none of it."""
-    if seen["pull ok"] != seen["decode request"] or seen["offer pulled"] != seen["pull ok"]:
+    pulled = seen["offer pulled"] + seen["offer spilled"]
+    if not seen["pull ok"] == seen["decode request"] == pulled or seen["spill expired"]:
         raise Violation(f"a handoff failed with no fault: {dict(seen)}")

@@ -1,15 +1,25 @@
 """One life of an engine: a scheduler and a block pool around the real coordinator and ranks."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from kvferry.engines.rank import Rank
-from kvferry.protocol.coordinator import Announce, Coordinator, Fill, Inputs, Load, Reserve
+from kvferry.protocol.coordinator import (
+    Announce,
+    Await,
+    Coordinator,
+    Fill,
+    Inputs,
+    Load,
+    Reserve,
+    Stream,
+)
 from kvferry.protocol.ledger import OK
 from tests.simulator.checkers import BlockChecker, check_success, content
 from tests.simulator.receiving import SimReceiver
 from tests.simulator.sending import SimSender
-from tests.simulator.world import PULL_TIMEOUT_S, Process
+from tests.simulator.world import LAYERS, MAX_HOLD_S, PULL_TIMEOUT_S, Process
 
 STEP_S = 0.03
 
@@ -21,6 +31,8 @@ class Request:
     handoff: str | None = None  # a prefill leg has this,
     ticket: str | None = None  # and a decode leg this
     reply: object = None
+    overlaps: bool = False  # Such a prefill takes a step for each block, and streams it.
+    computed: int = 0
     weights: int = 0
     state: str = "waiting"
     blocks: list = field(default_factory=list)
@@ -36,13 +48,17 @@ class Engine(Process):
         super().__init__(world)
         self.requests, self.checker, self.weights = {}, BlockChecker(), weights
         self._free = list(range(blocks))
-        self._memories = [[b"never written"] * blocks for _ in range(ranks)]
+        self._memories = [
+            [[b"unwritten" for _ in LAYERS] for _ in range(blocks)] for _ in range(ranks)
+        ]
         self._coordinator = Coordinator(ranks)
         self._ranks, self.senders, self._receivers = [], [], []
         for rank, memory in enumerate(self._memories):
             sender = SimSender(self, 10 * slot + rank + 1, memory, self.checker)
             receiver = SimReceiver(self, network, rank, memory, self.checker)
-            self._ranks.append(Rank(rank, sender, receiver, network, self._bind, PULL_TIMEOUT_S))
+            self._ranks.append(
+                Rank(rank, sender, receiver, network, self._bind, PULL_TIMEOUT_S, MAX_HOLD_S)
+            )
             self.senders.append(sender)
             self._receivers.append(receiver)
         self._stepping = False
@@ -61,6 +77,8 @@ class Engine(Process):
         if request.ticket is not None:
             self.world.seen["decode request"] += 1
             self._coordinator.reserve(request, Reserve(request.ticket, request.inputs))
+            if request.overlaps:
+                self._coordinator.wait(request, Await(request.ticket))
         if self.world.fault("abort"):
             self.after(0.2 * self.world.rng.random(), self._abort, request)
         self._wake()
@@ -91,12 +109,20 @@ class Engine(Process):
             return
         for request in busy:
             self._schedule(request)
-        running = [(one, one.blocks) for one in busy if one.state == "running"]
+        writing = [one for one in busy if one.state == "running" and one.computed < one.length]
+        streams = self._streams(writing)
         world, orders, ranks = self.world, self._coordinator.orders(), self._ranks
         if lost := world.fault("lose step"):
             ranks = [rank for rank in ranks if world.rng.random() < 0.5]
         for rank in ranks:
             rank.take(orders)
+            rank.stream(streams)
+        self._forward(writing, ranks)
+        running = [
+            (one, one.blocks)
+            for one in busy
+            if one.state == "running" and one.computed == one.length
+        ]
         reports = [report for rank in ranks if (report := rank.report())]
         for report in reports:
             for job in report.outcomes:
@@ -108,7 +134,26 @@ class Engine(Process):
             self.after(10 * STEP_S * world.rng.random(), self._on_output, reports, [])
         self._wake()
 
+    def _streams(self, writing):
+        jobs = self._coordinator.unfilled()
+        return [
+            Stream(jobs[one], [one.computed], [[one.blocks[one.computed]]])
+            for one in writing
+            if one in jobs
+        ]
+
+    def _forward(self, writing, ranks):
+        for layer in LAYERS:
+            for request in writing:
+                self._write(request, request.computed, layer)
+            for rank in ranks:
+                rank.on_layer(layer)
+        for request in writing:
+            request.computed += 1
+
     def _schedule(self, request):
+        if self._coordinator.is_waiting(request):
+            return
         if request.state == "running" and self.world.fault("preempt"):
             self._preempt(request)
         elif request.state == "waiting" and len(self._free) >= request.length:
@@ -124,21 +169,25 @@ class Engine(Process):
         skip = self.world.rng.randrange(request.length)  # a local prefix hit
         self._compute(request, skip)
         request.state = "loading"
-        self._coordinator.load(request, Load([request.blocks[skip:]], [skip], request.length))
+        load = Load([request.blocks[skip:]], [skip], request.length, request.overlaps)
+        self._coordinator.load(request, load)
 
     def _run(self, request):
-        self._compute(request, request.length)
+        self._compute(request, 0 if request.overlaps and request.handoff else request.length)
         request.state = "running"
         if request.handoff is not None and not request.announced:
             request.announced = True
             self._coordinator.announce(request, Announce(request.handoff, request.inputs))
 
     def _compute(self, request, count):
-        request.weights = self.weights
+        request.weights, request.computed = self.weights, count
+        for index, layer in itertools.product(range(count), LAYERS):
+            self._write(request, index, layer)
+
+    def _write(self, request, index, layer):
         for rank, memory in enumerate(self._memories):
-            for index, block in enumerate(request.blocks):
-                right = content(request.prompt, self.weights, rank, index)
-                memory[block] = right if index < count else b"not loaded"
+            right = content(request.prompt, self.weights, rank, index, layer)
+            memory[request.blocks[index]][layer] = right
 
     def _on_output(self, reports, running):
         for request, blocks in running:
@@ -166,6 +215,7 @@ class Engine(Process):
     def _on_quiet(self, ended, code):
         request = ended.request
         if code == OK:
+            self.world.seen["overlapped"] += request.overlaps
             weights = self._reported_with[ended.verdict.job]
             check_success(request, ended.blocks.skip[0], self._memories, weights)
         if request.state == "loading" and code != OK:
@@ -185,6 +235,9 @@ class Engine(Process):
         self._wake()
 
     def _preempt(self, request):
+        if request.overlaps and request.announced:
+            self._coordinator.stop_export(request)
+            request.announced = False
         self._release(request)
         request.state, request.blocks = "waiting", []
 
@@ -198,4 +251,4 @@ class Engine(Process):
             self.checker.freed(block, request)
             self._free.append(block)
             for memory in self._memories:
-                memory[block] = b"freed"
+                memory[block] = [b"freed" for _ in LAYERS]

@@ -48,7 +48,7 @@ class Fleet:
         senders = tuple(sender.endpoint for sender in prefill.senders)
         ticket = SIGNER.sign(Ticket(handoff, senders, LEASE_S, early))
         self._tickets.append(ticket)
-        replies = []
+        overlaps, replies = early and len(prompts) == 1, []
 
         def on_reply():
             replies.append(None)
@@ -56,13 +56,15 @@ class Fleet:
                 world.after(world.latency_s(), self._send_decode_leg, target, prompts, ticket)
 
         for prompt in prompts:
-            request = Request(prompt, _length(prompt), handoff=handoff, reply=on_reply)
+            request = Request(
+                prompt, _length(prompt), handoff=handoff, reply=on_reply, overlaps=overlaps
+            )
             prefill.after(world.latency_s(), prefill.add, request)
         if early:
-            self._send_decode_leg(target, prompts, ticket)
+            self._send_decode_leg(target, prompts, ticket, overlaps)
         self._make_trouble(ticket, rng.choice((source, target)))
 
-    def _send_decode_leg(self, slot, prompts, ticket):
+    def _send_decode_leg(self, slot, prompts, ticket, overlaps=False):
         world, decode = self._world, self.engines[slot]
         if world.fault("router dies"):
             return
@@ -74,7 +76,11 @@ class Fleet:
                 if world.fault("wrong length")
                 else _length(prompt)
             )
-            decode.after(world.latency_s(), decode.add, Request(prompt, length, ticket=ticket))
+            decode.after(
+                world.latency_s(),
+                decode.add,
+                Request(prompt, length, ticket=ticket, overlaps=overlaps),
+            )
 
     def _make_trouble(self, ticket, slot):
         troubles = {

@@ -3,16 +3,17 @@
 from collections import deque
 
 from kvferry.errors import Failure, TransferError
+from kvferry.protocol.messages import Opened, Read
 from kvferry.protocol.proof import Proof, Seal, seed
 from kvferry.protocol.readers import Dispatch, Finish, Interrupt, ReaderTable, Want
-from kvferry.transfer import Pull, Pulled
+from kvferry.transfer import Pull, Pulled, Wait
 from tests.simulator.network import HANG_UP, SIGNER, Stream, extend
-from tests.simulator.world import MAX_HOLD_S, TableDriver
+from tests.simulator.world import MAX_HOLD_S, TableDriver, pieces_of
 
 
 class SimPull(Pull):
-    def into(self, blocks, *, skip, tokens, timeout_s):
-        self._receiver.begin(self, blocks[0], skip[0], tokens, timeout_s)
+    def into(self, blocks, *, skip, tokens, timeout_s, opened):
+        self._receiver.begin(self, blocks[0], skip[0], tokens, timeout_s, opened)
 
 
 class SimReceiver(TableDriver):
@@ -29,9 +30,26 @@ class SimReceiver(TableDriver):
         self.settle()
         return pull
 
-    def begin(self, pull, blocks, skip, tokens, timeout_s):
+    def wait(self, ticket, *, timeout_s):
+        parsed = SIGNER.verify(ticket)
+        read = Read(parsed.handoff, b"\0", (), (), None, round(1000 * timeout_s), True, peek=True)
+        wait, sender = Wait(read), self._network.senders.get(parsed.senders[0].port)
+
+        def on_answer(item):
+            error = None if isinstance(item, Opened) else TransferError(Failure.NO_OFFER, "")
+            self.process.after(0, wait.end, error)
+
+        if sender is not None and sender.endpoint == parsed.senders[0]:
+            stream = Stream(self.world, on_answer)
+            self._network.deliver(sender.process.after, 0, sender.on_read, read, stream)
+        self.process.after(timeout_s, wait.end, TransferError(Failure.TIMEOUT, "no answer"))
+        return wait
+
+    def begin(self, pull, blocks, skip, tokens, timeout_s, opened):
         pull.targets = list(zip(blocks, self.checker.owners(blocks), strict=True))
-        want = Want((skip,), (skip + len(blocks),), tokens, timeout_s)
+        want = Want(
+            (skip,), (skip + len(blocks),), tokens, timeout_s, opened=opened and not self._rank
+        )
         self.table.pull(pull._id, want, self.process.now_s)
         self.settle()
 
@@ -105,12 +123,13 @@ class Reading:
             raise TransferError(Failure.INTERRUPTED, "the connection ended")
         if self._targets is None:
             (before,), segment = self._proof.on_answer(item)
-            self._targets = self._pull.targets[before - self._skip : segment.stop[0] - self._skip]
+            targets = self._pull.targets[before - self._skip : segment.stop[0] - self._skip]
+            self._targets = pieces_of(segment, targets)
         elif self._targets:
-            block, owner = self._targets.pop(0)
+            layer, (block, owner) = self._targets.pop(0)
             piece = item if isinstance(item, bytes) else b"framing"
             self._receiver.checker.accessed(block, owner, "a write")
-            self._receiver.memory[block] = piece
+            self._receiver.memory[block][layer] = piece
             self._seal = extend(self._seal, self._seed, piece)
         elif isinstance(item, Seal):
             self._proof.on_seal(self._seal, item)

@@ -1,13 +1,13 @@
 """A `Sender` without threads or sockets, around the real offer table."""
 
-from kvferry.protocol.messages import Refusal
-from kvferry.protocol.offer_terms import Free, Interrupt, Refuse
+from kvferry.protocol.messages import Opened, Refusal
+from kvferry.protocol.offer_terms import Found, Free, Interrupt, Refuse
 from kvferry.protocol.offers import OfferTable
 from kvferry.protocol.proof import Seal, seed
 from kvferry.protocol.tickets import Endpoint
 from kvferry.transfer import Offer
 from tests.simulator.network import extend
-from tests.simulator.world import LEASE_S, MAX_HOLD_S, TableDriver
+from tests.simulator.world import LEASE_S, MAX_HOLD_S, TableDriver, pieces_of
 
 
 class Session:
@@ -21,26 +21,57 @@ class SimSender(TableDriver):
     def __init__(self, process, port, memory, checker):
         super().__init__(process, OfferTable(LEASE_S, MAX_HOLD_S))
         self.endpoint = Endpoint("simulated", port, self.world.new_id())
-        self._memory, self._checker = memory, checker
+        self._memory, self._checker, self._store = memory, checker, None
 
     def open(self, *, binding, handoff):
         offer = Offer(self, handoff)
+        offer.named, offer.owners, offer.memory = [], None, self._memory
         self.table.open(offer, handoff, binding, 1, self.process.now_s)
         self.settle()
         return offer
 
-    def _fill(self, offer, blocks, last, tokens, after):
-        (blocks,) = blocks
-        offer.owners = dict(zip(blocks, self._checker.owners(blocks), strict=True))
+    def fence(self):
+        return None
+
+    def _fill(self, offer, blocks, last, tokens, after, skip, by_layer=False):
+        (blocks,) = blocks or [[]]
+        offer.named += blocks
+        if not last:
+            self.table.fill(offer, [blocks], None, False, self.process.now_s, by_layer=by_layer)
+            self.settle()
+            return
+        # Until now the blocks were not held, and a read of them could not end in success.
+        offer.owners = dict(zip(offer.named, self._checker.owners(offer.named), strict=True))
         # In two goes, so that readers meet offers that are still filling.
         first = self.world.rng.randrange(len(blocks) + 1)
-        self._add(offer, blocks[:first], False, None)
+        self.table.fill(offer, [blocks[:first]], None, False, self.process.now_s)
+        self.settle()
         self.process.after(
-            0.01 * self.world.rng.random(), self._add, offer, blocks[first:], last, tokens
+            0.01 * self.world.rng.random(), self._complete, offer, blocks[first:], tokens
         )
 
-    def _add(self, offer, blocks, last, tokens):
-        self.table.fill(offer, [blocks], tokens, last, self.process.now_s)
+    def _complete(self, offer, blocks, tokens):
+        self.table.fill(offer, [blocks], tokens, True, self.process.now_s)
+        self.settle()
+        if self.world.rng.random() < 0.3:
+            self.process.after(0.03 * self.world.rng.random(), self._begin_spill, offer)
+
+    def _add_layer(self, offer, layer, after):
+        self.table.add_layer(offer, layer)
+        self.settle()
+
+    def _begin_spill(self, offer):
+        if blocks := self.table.unread_blocks(offer):
+            self.process.after(self.world.latency_s(), self._spill, offer, *blocks)
+
+    def _spill(self, offer, blocks):
+        """The copy does not hold the offer, so by now these may be another request's blocks."""
+        heir = Offer(self, offer.handoff)
+        heir.owners, heir.memory = None, [list(self._memory[block]) for block in blocks]
+        heir.released.add_done_callback(
+            lambda end: self.world.seen.update([f"spill {end.result()}"])
+        )
+        self.table.move(offer, heir)
         self.settle()
 
     def _withdraw(self, offer):
@@ -67,25 +98,30 @@ class SimSender(TableDriver):
             action.offer.released.set_result(action.ending)
         elif isinstance(action, Interrupt):
             action.read.stopped = True
+        elif isinstance(action, Found):
+            action.read.stream.put(Opened())
         elif isinstance(action, Refuse):
             action.read.stream.put(Refusal.of(action.error))
         else:
+            self.world.seen["layers ahead"] += bool(action.segment.only)
             action.read.stream.put(action.segment)
             self._next_piece(action, 0)
 
     def _next_piece(self, serve, index):
-        self.process.after(self.world.latency_s(), self._send_piece, serve, index)
+        stall_s = 1.5 * MAX_HOLD_S * self.world.rng.random() if self.world.fault("stall") else 0
+        self.process.after(self.world.latency_s() + stall_s, self._send_piece, serve, index)
 
     def _send_piece(self, serve, index):
         """The thread notices a stop only after the piece that it has begun."""
-        session, (blocks,) = serve.read, serve.blocks
-        if index < len(blocks):
-            block = blocks[index]
-            self._checker.accessed(block, serve.offer.owners[block], "a read")
-            session.seal = extend(session.seal, session.seed, self._memory[block])
-            session.stream.put(self._memory[block])
+        session, offer, pieces = serve.read, serve.offer, pieces_of(serve.segment, *serve.blocks)
+        if index < len(pieces):
+            layer, block = pieces[index]
+            if offer.owners is not None:
+                self._checker.accessed(block, offer.owners[block], "a read")
+            session.seal = extend(session.seal, session.seed, offer.memory[block][layer])
+            session.stream.put(offer.memory[block][layer])
         sealed = not session.stopped and session.stream.open
-        if sealed and index + 1 < len(blocks):
+        if sealed and index + 1 < len(pieces):
             self._next_piece(serve, index + 1)
             return
         if sealed:

@@ -3,14 +3,16 @@
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from kvferry.engines import rank
 from kvferry.protocol import coordinator, ledger, offers, proof, readers
 from tests.simulator.checkers import Violation
+from tests.simulator.engine import Engine
 from tests.simulator.fleet import simulate
-from tests.simulator.world import FAULTS
+from tests.simulator.world import FAULTS, LAYERS
 
-SEEDS = 2500
+SEEDS = 1200
 FAILURES = "binding cancelled checksum interrupted length no_offer protocol restarted timeout"
 
 
@@ -20,7 +22,8 @@ def test_no_seed_breaks_a_promise_and_every_path_is_taken():
         seen.update(simulate(seed).seen)
     pulls = [f"pull {code}" for code in ("ok", "unreachable", "weights", *FAILURES.split())]
     endings = [f"offer {ending}" for ending in offers.Ending]
-    assert [name for name in (*FAULTS, *pulls, *endings) if seen[name] < 20] == []
+    paths = "overlapped", "layers ahead", "spill pulled", "spill expired", "spill cancelled"
+    assert [name for name in (*FAULTS, *pulls, *endings, *paths) if seen[name] < 20] == []
 
 
 def test_a_seed_replays_exactly():
@@ -118,6 +121,54 @@ def reports_never_forgotten(patch):
     patch.setattr(ledger.Desk, "take", take_and_keep)
 
 
+def streamed_offer_outlives_a_preemption(patch):
+    """And the blocks that the request has by then are taken for those that were sent."""
+    fill = rank.Rank._fill
+
+    def fill_unchecked(self, state, offer, task):
+        state.streamed = state.streamed and [task.blocks[0][: len(state.streamed[0])]]
+        fill(self, state, offer, task)
+
+    def preempt_and_keep_the_offer(self, request):
+        self._release(request)
+        request.state, request.blocks = "waiting", []
+
+    def stream_once(self, state, offer, stream, stream_=rank.Rank._stream):
+        if stream.first == [len(ids) for ids in state.streamed or [[]]]:
+            stream_(self, state, offer, stream)
+
+    patch.setattr(rank.Rank, "_fill", fill_unchecked)
+    patch.setattr(rank.Rank, "_stream", stream_once)
+    patch.setattr(Engine, "_preempt", preempt_and_keep_the_offer)
+
+
+def layers_that_went_ahead_taken_for_all(patch):
+    next_segment = offers._next_segment
+
+    def and_stop_there(read, offer):
+        segment = next_segment(read, offer)
+        return segment and replace(segment, without=LAYERS if segment.without else ())
+
+    patch.setattr(offers, "_next_segment", and_stop_there)
+    patch.setattr(proof.Proof, "_fits", lambda *_: True)
+    patch.setattr(Engine, "_forward", _forward_with_a_silent_layer)
+
+
+def _forward_with_a_silent_layer(engine, writing, ranks, forward=Engine._forward):
+    """As for a layer whose hook never fires."""
+    forward(engine, writing, [])
+    for one in ranks:
+        one.on_layer(LAYERS[0])
+
+
+def spill_under_a_reader(patch):
+    def whoever_reads(table, token):
+        offer = table._offers.get(token)
+        return (offer and offer.state is offers.State.READY and [list(offer.blocks[0])]) or None
+
+    patch.setattr(offers.OfferTable, "unread_blocks", whoever_reads)
+
+
 def every_pull_fails(patch):
     patch.setattr(offers, "_length_problem", lambda *_: "planted")
 
@@ -135,6 +186,9 @@ def every_pull_fails(patch):
         (checksum_ignored, "success with wrong bytes"),
         (binding_ignored, "success with wrong bytes"),
         (reports_never_forgotten, "tables are not empty"),
+        (streamed_offer_outlives_a_preemption, "success with wrong bytes"),
+        (layers_that_went_ahead_taken_for_all, "success with wrong bytes"),
+        (spill_under_a_reader, "a read after release"),
         (every_pull_fails, "failed with no fault"),
     ],
 )

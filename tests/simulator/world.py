@@ -8,12 +8,14 @@ from collections import Counter
 LEASE_S = 0.6
 MAX_HOLD_S = 3.0
 PULL_TIMEOUT_S = 0.8
+LAYERS = (0, 1)
 
 # The highest chance of each fault. A seed switches each off, or picks a chance up to this.
 FAULTS = {
     "lose": 0.15,
     "repeat": 0.15,
     "delay": 0.08,
+    "stall": 0.01,
     "reorder": 0.05,
     "corrupt": 0.05,
     "cut": 0.05,
@@ -30,6 +32,12 @@ FAULTS = {
     "weights change": 0.08,
     "crowd": 1.0,
 }
+
+
+def pieces_of(segment, blocks):
+    """In the order of the wire, each as its layer and its block."""
+    layers = segment.only or [layer for layer in LAYERS if layer not in segment.without]
+    return [(layer, block) for layer in sorted(layers) for block in blocks]
 
 
 class World:

@@ -111,9 +111,9 @@ def _check(sent: Layer, sender: Place, kept: Layer, own: Place) -> None:
 def _heads(sent: Layer, sender: Place, kept: Layer, own: Place) -> tuple[int, int, int]:
     """The first head at the sender and here, and how many this sender is to give."""
     sides = (sent.block_shape[_HEADS], sender), (kept.block_shape[_HEADS], own)
-    # The side that counts more heads repeats them. If both do, a finer division is as good.
-    total = min(count * place.ranks for count, place in sides)
-    if any(n * place.ranks != total and (n > 1 or place.ranks % total) for n, place in sides):
+    # A side with one head on each rank may repeat them. If both do, any common division serves.
+    total = math.gcd(*(count * place.ranks for count, place in sides))
+    if any(count > 1 and count * place.ranks != total for count, place in sides):
         shares = [f"{count} on each of {place.ranks} ranks" for count, place in sides]
         check_equal(f"the number of heads of layer {kept.name!r}", *shares)
     their_first, own_first = (place.rank * total // place.ranks for _, place in sides)

@@ -1,0 +1,187 @@
+"""Pulls between unlike engines, over real sockets, beside a naive reference."""
+
+import random
+import sys
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+import kvferry
+from kvferry.layout import Cache, Cuts, Place
+from kvferry.layout.matching import Take, check_engines
+from kvferry.layout.selection import Selection
+from kvferry.protocol.tickets import Ticket
+from kvferry.transfer.secret import load_secret
+from tests.layout.engines import CUTS, RankCache, Shape
+from tests.library.ends import BINDING, WAIT_S, failure
+
+
+def ticket_for(handoff, senders, stages):
+    endpoints = tuple(sender.endpoint for sender in senders)
+    return load_secret().signer.sign(Ticket(handoff, endpoints, 30, stages=stages))
+
+
+def random_blocks(rng, cache, tokens, pool):
+    return [rng.sample(range(pool), -(-tokens // cache.shape.block_tokens)) for _ in cache.groups]
+
+
+def as_tensors(arguments):
+    import torch
+
+    layers = {name: torch.from_numpy(array) for name, array in arguments["layers"].items()}
+    return arguments | {"layers": layers, "device": "cpu"}
+
+
+def hand_off(seed, most_ranks, staged=False):
+    rng = random.Random(seed)
+    heads, layers, tokens = rng.choice((1, 2, 4, 6, 8, 16)), rng.randint(1, 4), rng.randint(1, 30)
+    source, target = (Shape.random(rng, heads, layers, most_ranks) for _ in range(2))
+    handoff, pool, spills = kvferry.new_id(), tokens + 2, rng.random() < 0.3
+    prepare, offers, senders = as_tensors if staged else dict, [], []
+    with ExitStack() as stack:
+        for place in source.places():
+            cache = RankCache(source, place, heads, pool)
+            blocks = random_blocks(rng, cache, tokens, pool)
+            for row, right in cache.rows(blocks, range(tokens)):
+                row[:] = right
+            options = prepare(cache.arguments) | {
+                "spill_bytes": spills << 20,
+                "spill_after_s": 1e-6,
+            }
+            senders.append(stack.enter_context(kvferry.Sender(**options)))
+            offers.append(
+                senders[-1].offer(blocks, binding=BINDING, handoff=handoff, tokens=tokens)
+            )
+            if spills:
+                assert offers[-1].released.result(WAIT_S) == "spilled"
+                for layer in cache.layers.values():
+                    layer[:] = -1
+        ticket = ticket_for(handoff, senders, len(source.stages))
+        skip = rng.randrange(-(-tokens // target.block_tokens))
+        for place in target.places():
+            cache = RankCache(target, place, heads, pool)
+            blocks, transport = random_blocks(rng, cache, tokens, pool), rng.choice(("shm", "tcp"))
+            receiver = stack.enter_context(
+                kvferry.Receiver(**prepare(cache.arguments), transport=transport)
+            )
+            wanted = [ids[skip:] for ids in blocks]
+            receiver.pull(ticket, wanted, binding=BINDING, skip=skip, tokens=tokens).result(WAIT_S)
+            check_rows(cache, blocks, range(skip * target.block_tokens, tokens))
+        endings = {offer.released.result(WAIT_S) for offer in offers}
+        assert endings == {"spilled" if spills else "pulled"}
+
+
+def check_rows(cache, blocks, tokens):
+    """The rows are right, and nothing was written but them and the rest of their last block."""
+    for row, right in cache.rows(blocks, tokens):
+        np.testing.assert_array_equal(row, right)
+    end = len(blocks[0]) * cache.shape.block_tokens
+    for row, _ in cache.rows(blocks, range(tokens.start, end)):
+        row[:] = 0
+    assert not any(layer.any() for layer in cache.layers.values())
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(30), *(pytest.param(s, marks=pytest.mark.slow) for s in range(30, 150))]
+)
+def test_every_row_arrives_between_engines_of_up_to_16_ranks(seed):
+    hand_off(seed, most_ranks=16)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_and_by_the_device_path(seed, monkeypatch):
+    monkeypatch.setattr("kvferry.transfer.memory.staged.CHUNK_BYTES", 256)
+    hand_off(seed, most_ranks=4, staged=True)
+
+
+def layout(heads=2, tokens=4, ranks=1, cuts=CUTS, token_major=False, names="ab", content=4):
+    shape = (3, 1, tokens, heads, content) if token_major else (3, 1, heads, tokens, content)
+    arrays = {name: np.zeros(shape).swapaxes(2, 2 + token_major) for name in names}
+    return Cache(arrays, cuts=dict.fromkeys(names, cuts), place=Place(0, ranks)).layout
+
+
+OPAQUE, STATE = Cuts("packed", by_head=True), Cuts("state", is_state=True)
+
+
+@pytest.mark.parametrize(
+    ("sender", "receiver", "words"),
+    [
+        ({"tokens": 8, "cuts": OPAQUE}, {"cuts": OPAQUE}, "block_size is 8 at the sender and 4"),
+        ({"token_major": True, "cuts": OPAQUE}, {"cuts": OPAQUE}, "axis_order is"),
+        ({"cuts": OPAQUE}, {}, "packing of layer 'a' is 'packed' at the sender and 'rows' here"),
+        ({"ranks": 2, "cuts": STATE}, {"cuts": STATE}, "tensor_parallel_size is 2 at the sender"),
+        ({"ranks": 2}, {}, "heads of layer 'a' is '2 on each of 2 ranks' at the sender"),
+        ({"content": 8}, {}, "a head's size in layer 'a' is 8"),
+        ({"names": "a"}, {}, "layer 'b' is here and not at the sender"),
+    ],
+)
+def test_what_cannot_be_converted_is_refused_by_name(sender, receiver, words):
+    with pytest.raises(kvferry.TransferError, match=words):
+        check_engines([layout(**sender)], [layout(**receiver)])
+
+
+@pytest.fixture
+def two_to_one():
+    """Two senders of a head each, and a receiver of both."""
+    shapes = [Shape(ranks, [[0, 1]], 1, 1, 4, False, 0) for ranks in (2, 1)]
+    caches = [RankCache(shape, place, 2, 4) for shape in shapes for place in shape.places()]
+    with ExitStack() as stack:
+        senders = [stack.enter_context(kvferry.Sender(**one.arguments)) for one in caches[:2]]
+        yield senders, stack.enter_context(kvferry.Receiver(**caches[2].arguments))
+
+
+def test_one_missing_sender_fails_the_pull_and_frees_the_other(two_to_one):
+    senders, receiver = two_to_one
+    offer = senders[0].offer([1], binding=BINDING, tokens=4)
+    ticket = ticket_for(offer.handoff, senders, 1)
+    failure(receiver.pull(ticket, [0], binding=BINDING, tokens=4), "no_offer")
+    assert offer.released.result(WAIT_S) in ("pulled", "declined")
+
+
+def test_a_ticket_that_leaves_out_a_sender_is_no_success(two_to_one):
+    senders, receiver = two_to_one
+    offer = senders[0].offer([1], binding=BINDING, tokens=4)
+    assert "not at the sender" in failure(
+        receiver.pull(offer.ticket, [0], binding=BINDING, tokens=4), "layout"
+    )
+
+
+def test_a_cache_with_cuts_needs_the_number_of_tokens(two_to_one):
+    for tokens in (None, 5):
+        with pytest.raises(kvferry.UsageError, match="needs `tokens`"):
+            two_to_one[1].pull("ticket", [0], binding=BINDING, tokens=tokens)
+
+
+@pytest.mark.parametrize(
+    "change", [{"layers": (2,)}, {"layers": ()}, {"first_head": 1}, {"heads": 3}, {"unit": 3}]
+)
+def test_a_peer_cannot_select_memory_beyond_the_cache(change):
+    cache = Cache(**RankCache(Shape(1, [[0, 1]], 1, 1, 4, False, 0), Place(), 2, 4).arguments)
+    take = Take((0, 1), 0, 2, 4, False)
+    with pytest.raises(kvferry.TransferError, match="does not fit"):
+        Selection(cache, [replace(take, **change)])
+    for tokens in (range(4), range(4, 12), range(5, 8)):
+        with pytest.raises(kvferry.TransferError, match="the blocks hold"):
+            Selection(cache, [take]).plan([[3]], [1], [tokens])
+
+
+def test_planning_runs_no_python_for_each_block():
+    cache = Cache(**RankCache(Shape(1, [[0, 1]], 1, 2, 4, True, 0), Place(), 2, 5000).arguments)
+    selection = Selection(cache, [Take((0, 1), 0, 2, 2, True)])
+
+    def lines_run(blocks):
+        lines, checked = [], cache.check(list(range(blocks)))
+
+        def trace(*_):
+            lines.append(None)
+            return trace
+
+        earlier = sys.gettrace()
+        sys.settrace(trace)
+        selection.plan(checked, [0], [range(8 * blocks)])
+        sys.settrace(earlier)
+        return len(lines)
+
+    assert lines_run(5000) <= lines_run(5)
