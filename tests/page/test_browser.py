@@ -123,6 +123,9 @@ async def test_it_says_when_the_fleet_cannot_serve(tab, router):
     ]:
         router.status.update(state=state, engines=engines)
         await tab.wait_for("#notice", notice)
+    mismatch = {"prefill": ["p"], "decode": ["d"], "text": "dtype differs"}
+    router.status.update(state="serving", mismatches=[mismatch])
+    await tab.wait_for("#notice", "Handoffs are refused: dtype differs.")
 
 
 async def test_200_engines_fit_any_screen_with_trouble_on_top(tab, router):
