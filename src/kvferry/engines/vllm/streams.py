@@ -12,6 +12,7 @@ class _Progress:
     tokens: int
     ids: Blocks
     named: list[int]
+    has_run: bool = False  # The ids that it began with include those of its first step.
 
 
 class Streams:
@@ -43,9 +44,10 @@ class Streams:
             name = request.request_id
             if name not in step.num_scheduled_tokens or request not in jobs:
                 continue
-            if added.get(name) and name not in cached.resumed_req_ids:
+            if progress.has_run and added.get(name):
                 for ids, more in zip(progress.ids, added[name], strict=True):
                     ids += more
+            progress.has_run = True
             computed = request.num_computed_tokens + step.num_scheduled_tokens[name]
             if stream := self._stream(jobs[request], progress, computed):
                 streams.append(stream)
