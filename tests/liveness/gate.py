@@ -13,6 +13,9 @@ class Extension:
     def install_gate(self, folder):
         def pass_gate(*_):
             while (Path(folder) / "closed").exists():
+                if permit := next(Path(folder).glob("permit-*"), None):
+                    permit.unlink()
+                    break
                 (Path(folder) / "reached").touch()
                 time.sleep(0.01)
             (Path(folder) / "reached").unlink(missing_ok=True)
@@ -33,7 +36,9 @@ class Gate:
         draft.replace(self._folder / "delay_s")
 
     @contextmanager
-    def closed(self):
+    def closed(self, after_steps=0):
+        for step in range(after_steps):
+            (self._folder / f"permit-{step}").touch()
         (self._folder / "closed").touch()
         try:
             yield

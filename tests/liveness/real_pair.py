@@ -49,22 +49,24 @@ class Router(Command):
 
 
 class RealPair(ExitStack):
-    def __init__(self, engines, model, folder, **settings):
+    def __init__(self, engines, model, folder, router_flags=(), **settings):
         super().__init__()
+        self._router_flags = router_flags
         self._engines, self._model, self._folder = engines, model, folder
         self._kv = connector(transport="tcp", **settings)
         self._seeds = itertools.count()
         self._pool = self.enter_context(ThreadPoolExecutor())
         self.gates = {}
 
-    def start(self):
+    def start(self, *flags):
+        self._flags = (*_FLAGS, *flags)
         for role, engine in {role: self._start() for role in ROLES}.items():
             self._adopt(role, engine)
         self.start_router()
         return self
 
     def start_router(self):
-        router = Router(self.prefill.url, self.decode.url, self._folder)
+        router = Router(self.prefill.url, self.decode.url, self._folder, *self._router_flags)
         self.router = self.enter_context(router)
         router.wait_ready()
 
@@ -75,7 +77,7 @@ class RealPair(ExitStack):
 
     def _start(self, port=None):
         env = {"VLLM_SERVER_DEV_MODE": "1"}
-        engine = self._engines.start(self._model, *_FLAGS, kv=self._kv, env=env, port=port)
+        engine = self._engines.start(self._model, *self._flags, kv=self._kv, env=env, port=port)
         self.callback(engine.kill)
         return engine
 
