@@ -94,11 +94,11 @@ def _check(sent: Layer, sender: Place, kept: Layer, own: Place) -> None:
     if sent.cuts is None or len(sent.block_shape) != len(kept.block_shape):
         raise TransferError(Failure.LAYOUT, f"the sender does not declare the cuts of {name}")
     check_equal(f"dtype of {name}", sent.dtype, kept.dtype)
-    check_equal(f"packing of {name}", sent.cuts.packing, kept.cuts.packing)
-    check_equal(f"is_state of {name}", sent.cuts.is_state, kept.cuts.is_state)
     if not (sent.cuts.by_head and kept.cuts.by_head):
         why = f"{name} cannot be cut by head"
         check_equal("tensor_parallel_size", sender.ranks, own.ranks, why)
+    check_equal(f"packing of {name}", sent.cuts.packing, kept.cuts.packing)
+    check_equal(f"is_state of {name}", sent.cuts.is_state, kept.cuts.is_state)
     if not (sent.cuts.by_token and kept.cuts.by_token):
         why = f"{name} cannot be cut by token"
         check_equal("block_size", sent.block_tokens, kept.block_tokens, why)
