@@ -133,6 +133,9 @@ class Exports:
         return inputs_of(request, self._shared.config)
 
     def _tokens(self, request: Any) -> int:
+        # A cut prompt would lack its last logprobs, and decode loads nothing for such a request.
+        if self._stops_short and request.skip_reading_prefix_cache:
+            return 0
         return self._shared.coverage.tokens(request)
 
     def _fill(self, blocks: list[list[int]], tokens: int) -> Fill:
