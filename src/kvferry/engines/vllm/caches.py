@@ -38,13 +38,15 @@ def describe(config: Any, cache_config: Any, tensors: dict[str, Any]) -> dict[st
     # Layers that share another's cache are in `tensors` too. One copy of it is enough.
     layers: dict[str, Any] = {}
     cuts: dict[str, Cuts] = {}
-    seen: set[int] = set()
+    # vLLM zeroes no block that is pulled, and in these caches the rest of one could read as NaN.
+    whole_blocks = cache_config.needs_kv_cache_zeroing
     for group in groups:
+        seen: set[int] = set()  # Another group has other blocks, even of the same tensor.
         for name in sorted(group.layers):
             if id(tensors[name]) not in seen:
                 seen.add(id(tensors[name]))
                 layers[name] = _in_parts(name, tensors[name], group)
-                cuts[name] = _cuts(config, name, group, layers[name].shape[2])
+                cuts[name] = _cuts(config, name, group, layers[name].shape[2], whole_blocks)
     traits = {"engine": "vllm", "dtype": str(config.model_config.dtype).removeprefix("torch.")}
     names = [[name for name in group.layers if name in layers] for group in groups]
     place = own_place(config)
@@ -62,7 +64,7 @@ def _in_parts(name: str, tensor: Any, group: Group) -> Any:
     return tensor.unflatten(0, (-1, tokens // tensor.shape[2]))
 
 
-def _cuts(config: Any, name: str, group: Group, heads: int) -> Cuts:
+def _cuts(config: Any, name: str, group: Group, heads: int, whole_blocks: bool) -> Cuts:
     """How K and V lie in a block is up to the backend, and on a CPU to the instruction set."""
     layer = config.compilation_config.static_forward_context.get(name)
     backend = "undeclared" if layer is None else layer.get_attn_backend().get_name()
@@ -77,5 +79,5 @@ def _cuts(config: Any, name: str, group: Group, heads: int) -> Cuts:
         # Latent attention has one head, whole on every rank, however that is packed.
         by_head=is_plain or (heads == 1 and "MLAAttention" in group.kinds),
         # A window's first block would be partly one that the other engine has dropped.
-        by_token=is_plain and backend in _BY_TOKEN and not group.is_window,
+        by_token=is_plain and backend in _BY_TOKEN and not (group.is_window or whole_blocks),
     )

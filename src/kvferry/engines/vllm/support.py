@@ -22,6 +22,8 @@ def _in_engine(config: Any) -> Iterator[str]:
     for name in _PARALLEL_SIZES:
         if (size := getattr(config.parallel_config, name)) > 1:
             yield f"{name} {size}"
+    if config.cache_config.use_replayssm:
+        yield "use_replayssm, which keeps part of a state outside the cache"
     if config.model_config.enable_sleep_mode:
         yield "sleep mode, which unmaps the cache"
     if (runner := config.model_config.runner_type) != "generate":
