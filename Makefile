@@ -77,6 +77,7 @@ fuzz: $(DONE)/project
 bench: setup $(DONE)/dev $(DONE)/bench
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.first_token
+	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.device --device cpu
 	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.failover

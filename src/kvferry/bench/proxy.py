@@ -1,4 +1,4 @@
-"""A loopback proxy before a sender, which cuts or corrupts a transfer when told to."""
+"""A loopback proxy before a sender, which slows, cuts or corrupts a transfer when told to."""
 
 import asyncio
 import socket
@@ -14,6 +14,7 @@ from kvferry.protocol import frames
 from kvferry.protocol.messages import Read
 
 _CHUNK_BYTES = 1 << 20
+_CATCH_UP_S = 0.005  # So that waking late from a sleep does not lower the rate.
 
 
 @dataclass
@@ -35,6 +36,15 @@ class Proxies:
     def __init__(self) -> None:
         self.trap: Trap | None = None
         self.relayed_bytes = 0  # From senders to readers.
+        self.bytes_per_s: float | None = None  # Of all connections together.
+        self._free_at_s = 0.0
+
+    async def pace(self, size_bytes: int) -> None:
+        if self.bytes_per_s is not None:
+            now_s = time.monotonic()
+            start_s = max(self._free_at_s, now_s - _CATCH_UP_S)
+            self._free_at_s = start_s + size_bytes / self.bytes_per_s
+            await asyncio.sleep(self._free_at_s - now_s)
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket, sender_port: int) -> AsyncIterator[None]:
@@ -92,6 +102,7 @@ class _Relay:
         try:
             with suppress(OSError):
                 while (data := await source.read(_CHUNK_BYTES)) and not to.is_closing():
+                    await self._proxies.pace(len(data))
                     spoiled = self._spoil(data)
                     to.write(spoiled)
                     self._proxies.relayed_bytes += len(spoiled)
