@@ -19,7 +19,7 @@ WORK_S = 0.02  # Only a busy engine is struck.
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         models = json.dumps({"data": [{"id": "fake"}]})
-        metrics = "kvferry_held_blocks 0\nvllm:kv_cache_usage_perc 0\n"
+        metrics = "kvferry_held_blocks 0\nkvferry_spilled_bytes 0\nvllm:kv_cache_usage_perc 0\n"
         self._send("text/plain", models if self.path == "/v1/models" else metrics)
 
     def do_POST(self):

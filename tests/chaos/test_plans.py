@@ -60,6 +60,13 @@ def test_engines_get_the_flags_of_up_and_the_plain_one_nothing_of_ours():
     assert wanted.items() <= plans.connector_settings(proxied).items()
 
 
+def test_prefill_engines_spill_unless_the_user_says_otherwise():
+    for flags, spills in (([], True), ([f"{EXTRA}.spill_bytes=0"], False)):
+        fleet, _ = plans.plan_fleet(Options("m", engine_flags=flags), Machine(2), {})
+        settings = plans.connector_settings(EngineFlags(plans.with_spill(fleet[0]).flags[-2:]))
+        assert bool(settings["spill_bytes"]) == plans.must_spill(EngineFlags(flags)) == spills
+
+
 def test_a_seed_decides_the_requests_and_the_faults():
     def run(seed):
         cases = itertools.islice(in_turn(seed, make_cases(seed, 500)), 100)

@@ -22,7 +22,9 @@ GOOD = Observed(
     last_readings={"prefill-0": Reading()},
     crashes={"prefill-0": 0},
 )
+MANY = Handoffs(Counter(ok=20, checksum=1), Counter(spilled=3), 1000)
 METRICS = """\
+kvferry_spilled_bytes{engine="0"} 5.0
 kvferry_held_blocks{engine="0"} 2.0
 kvferry_held_blocks{engine="1"} 1.0
 vllm:kv_cache_usage_perc{engine="0"} 0.25
@@ -47,6 +49,9 @@ def test_a_good_run_passes():
         ({"last_readings": {"p": Reading(held_blocks=2)}}, "p still holds 2 blocks"),
         ({"last_readings": {"p": Reading(cache_usage=0.01)}}, "p still uses 1.00% of its cache"),
         ({"last_readings": {"p": None}}, "p did not come back"),
+        ({"last_readings": {"p": Reading(spilled_bytes=7)}}, "p still has 7 spilled bytes"),
+        ({"handoffs": MANY}, "no handoff was overlapped"),
+        ({"handoffs": replace(MANY, offers=Counter()), "overlaps": 1}, "no offer was spilled"),
         ({"crashes": {"p": 1}}, "p ended by itself"),
         ({"problems": ["fault 1 was not applied"]}, "fault 1 was not applied"),
         ({"handoffs": Handoffs(Counter(checksum=1))}, "no handoff moved any bytes"),
@@ -59,6 +64,11 @@ def test_one_problem_fails_it(change, problem):
     report = make_report(replace(GOOD, **change))
     assert not report.passed and len(report.problems) == 1
     assert f"\nFAILED: {problem}" in render(report)
+
+
+def test_what_the_engines_flags_rule_out_is_not_missed():
+    seen = replace(GOOD, handoffs=replace(MANY, offers=Counter()))
+    assert make_report(replace(seen, must_overlap=False, must_spill=False)).passed
 
 
 def test_a_pause_counts_for_the_fault_that_its_stream_met():
@@ -80,7 +90,9 @@ def test_a_pause_counts_for_the_fault_that_its_stream_met():
 
 def test_metrics_are_added_over_ranks():
     handoffs = Handoffs(Counter(ok=4), Counter(expired=1), 1_200_000)
-    assert Reading.parse(METRICS) == Reading(handoffs, held_blocks=3, cache_usage=0.25)
+    assert Reading.parse(METRICS) == Reading(
+        handoffs, held_blocks=3, cache_usage=0.25, spilled_bytes=5
+    )
 
 
 def test_a_missing_gauge_is_not_an_empty_cache():

@@ -51,6 +51,8 @@ def test_a_real_fleet_loses_nothing(chaos, models, tmp_path):
     report = report_of(command, tmp_path, status=0, timeout_s=280)
     assert report["right"] == report["requests"] >= 42 and report["held_blocks"] == 0
     assert report["pulled_bytes"] > 0 and report["failed_pulls"]["checksum"] == 1
+    assert 0 < report["overlaps"] < report["requests"]
+    assert report["spills"] > 0 == report["spilled_bytes"]
     assert report["retries"] + report["resumes"] >= 3
     rows = report["by_fault"]
     assert [(rows[kind]["faults"], rows[kind]["never_out"]) for kind in kinds] == [(1, 0)] * 5

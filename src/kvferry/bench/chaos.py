@@ -125,6 +125,9 @@ class _Run:
             {m.plan.name: reading for m, reading in zip(fleet.members, readings, strict=True)},
             {m.plan.name: m.crashes for m in fleet.members},
             conductor.problems,
+            status["overlaps"],
+            fleet.must_overlap,
+            fleet.must_spill,
         )
 
     async def _read_at_last(self, member: Member) -> Reading | None:

@@ -19,6 +19,7 @@ from kvferry.bench.options import Options
 from kvferry.bench.ports import port_of, reserve_ports
 from kvferry.bench.proxy import Proxies
 from kvferry.bench.readings import Reading
+from kvferry.bench.workload import MEDIAN_TOKENS
 from kvferry.launch.display import Display
 from kvferry.launch.flags import EngineFlags
 from kvferry.launch.machine import inspect_machine
@@ -50,6 +51,8 @@ class Fleet:
     def __init__(self, plan: Plan, log_dir: Path, display: Display, stack: ExitStack) -> None:
         """`stack` gets the ports, which must outlive the engines."""
         self._flags = plan.flags
+        self.must_spill = plans.must_spill(plan.flags)
+        self.must_overlap = plan.flags.count("--data-parallel-size") == 1
         self.proxies = Proxies()
         self._forwards: list[tuple[socket.socket, int]] = []
         self.members = [
@@ -62,7 +65,7 @@ class Fleet:
         self._router = Router(
             Pool(member.engine for member in self.members),
             stack.enter_context(Canceller(plan.secret)).cancel,
-            Settings(secret=os.fsencode(plan.secret)),
+            Settings(secret=os.fsencode(plan.secret), overlap_tokens=MEDIAN_TOKENS),
         )
         self._runs: dict[Member, asyncio.Task[None]] = {}
 
@@ -106,7 +109,7 @@ class Fleet:
         count = plans.count_senders(self._flags)
         senders, proxies = reserve_ports(count, stack), reserve_ports(count, stack)
         self._forwards += zip(proxies, map(port_of, senders), strict=True)
-        return plans.behind_proxy(plan, port_of(senders[0]), port_of(proxies[0]))
+        return plans.behind_proxy(plans.with_spill(plan), port_of(senders[0]), port_of(proxies[0]))
 
     async def _start(self, members: Sequence[Member], runs: asyncio.TaskGroup) -> None:
         for wave in sorted({member.plan.wave for member in members}):

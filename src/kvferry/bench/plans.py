@@ -16,6 +16,8 @@ from kvferry.launch.plan import EnginePlan, plan_engines
 _TRANSFER_FLAG = "--kv-transfer-config"
 _EXTRA = "kv_connector_extra_config"
 _OWNED_SETTINGS = ("transport", "host", "port", "advertised_host", "advertised_port")
+# About the time that a pull takes to come, so that some offers are spilled and some are not.
+_SPILL = {"spill_bytes": 256 << 20, "spill_after_s": 0.01}
 
 
 def plan_fleet(
@@ -40,6 +42,17 @@ def behind_proxy(plan: EnginePlan, port: int, proxy_port: int) -> EnginePlan:
     flags, config = _split_connector(plan)
     config = merged(config, {_EXTRA: {"port": port, "advertised_port": proxy_port}})
     return replace(plan, flags=[*flags, _TRANSFER_FLAG, json.dumps(config)])
+
+
+def with_spill(plan: EnginePlan) -> EnginePlan:
+    """The user's own settings win."""
+    flags, config = _split_connector(plan)
+    config = merged({_EXTRA: _SPILL}, config)
+    return replace(plan, flags=[*flags, _TRANSFER_FLAG, json.dumps(config)])
+
+
+def must_spill(flags: EngineFlags) -> bool:
+    return connector_settings(flags).keys().isdisjoint(_SPILL)
 
 
 def count_senders(flags: EngineFlags) -> int:

@@ -7,6 +7,7 @@ from typing import Self
 from prometheus_client.parser import text_string_to_metric_families
 
 _HELD = "kvferry_held_blocks"
+_SPILLED = "kvferry_spilled_bytes"
 _USAGE = "vllm:kv_cache_usage_perc"
 _WANTED = ("kvferry_", _USAGE)
 
@@ -27,17 +28,18 @@ class Reading:
     handoffs: Handoffs = field(default_factory=Handoffs)
     held_blocks: int = 0
     cache_usage: float = 0.0  # Also shows blocks that were lost outside any offer.
+    spilled_bytes: int = 0
 
     @property
     def is_empty(self) -> bool:
-        return not (self.held_blocks or self.cache_usage)
+        return not (self.held_blocks or self.cache_usage or self.spilled_bytes)
 
     @classmethod
     def parse(cls, text: str) -> Self:
         """Raises ValueError, also if a gauge is missing: that must not read as an empty cache."""
         lines = "\n".join(line for line in text.splitlines() if line.startswith(_WANTED))
         samples = [s for family in text_string_to_metric_families(lines) for s in family.samples]
-        if missing := {_HELD, _USAGE} - {sample.name for sample in samples}:
+        if missing := {_HELD, _SPILLED, _USAGE} - {sample.name for sample in samples}:
             raise ValueError(f"no {' and no '.join(sorted(missing))}")
         reading = cls()
         for sample in samples:
@@ -47,6 +49,8 @@ class Reading:
     def _add(self, name: str, outcome: str, value: float) -> None:
         if name == _HELD:
             self.held_blocks += int(value)
+        elif name == _SPILLED:
+            self.spilled_bytes += int(value)
         elif name == _USAGE:
             self.cache_usage = max(self.cache_usage, value)
         elif name == "kvferry_pulls_total":

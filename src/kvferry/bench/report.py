@@ -15,6 +15,7 @@ from kvferry.bench.schedule import KINDS
 UNDISTURBED = "none"
 
 _NOT_FAILURES = ("ok", "unneeded")
+_ENOUGH_PULLS = 20  # Among fewer, it may be chance that none was overlapped or spilled.
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class Observed:
     last_readings: Mapping[str, Reading | None]  # By engine.
     crashes: Mapping[str, int] = field(default_factory=dict)
     problems: Sequence[str] = ()
+    overlaps: int = 0
+    must_overlap: bool = True
+    must_spill: bool = True
 
 
 @dataclass(frozen=True)
@@ -72,9 +76,12 @@ class Report:
     resumes: int
     pulls: int
     pulled_bytes: int
+    overlaps: int
+    spills: int
     failed_pulls: dict[str, int]
     offers: dict[str, int]
     held_blocks: int
+    spilled_bytes: int
     by_fault: dict[str, Row]
 
 
@@ -85,6 +92,7 @@ def make_report(seen: Observed) -> Report:
         *seen.problems,
         *_engine_problems(seen),
         *_handoff_problems(seen),
+        *_untried_ways(seen),
     ]
     return Report(
         passed=not problems,
@@ -99,9 +107,12 @@ def make_report(seen: Observed) -> Report:
         resumes=seen.resumes,
         pulls=pulls["ok"],
         pulled_bytes=seen.handoffs.pulled_bytes,
+        overlaps=seen.overlaps,
+        spills=seen.handoffs.offers["spilled"],
         failed_pulls={name: n for name, n in pulls.most_common() if name not in _NOT_FAILURES},
         offers=dict(seen.handoffs.offers.most_common()),
         held_blocks=sum(one.held_blocks for one in seen.last_readings.values() if one),
+        spilled_bytes=sum(one.spilled_bytes for one in seen.last_readings.values() if one),
         by_fault=_rows(seen.results, seen.strikes),
     )
 
@@ -114,6 +125,8 @@ def _engine_problems(seen: Observed) -> Iterator[str]:
             yield f"{name} still holds {reading.held_blocks} blocks"
         elif reading.cache_usage:
             yield f"{name} still uses {reading.cache_usage:.2%} of its cache"
+        elif reading.spilled_bytes:
+            yield f"{name} still has {reading.spilled_bytes} spilled bytes"
     for name, count in seen.crashes.items():
         if count:
             yield f"{name} ended by itself ({count} times)"
@@ -131,6 +144,15 @@ def _handoff_problems(seen: Observed) -> Iterator[str]:
     # One flipped bit seldom changes an answer.
     if pulls["checksum"] < (corrupted := sum(one.kind == "corrupt" for one in seen.strikes)):
         yield f"{corrupted} transfers were corrupted, but {pulls['checksum']} checksums failed"
+
+
+def _untried_ways(seen: Observed) -> Iterator[str]:
+    if seen.handoffs.pulls["ok"] < _ENOUGH_PULLS:
+        return
+    if seen.must_overlap and not seen.overlaps:
+        yield "no handoff was overlapped"
+    if seen.must_spill and not seen.handoffs.offers["spilled"]:
+        yield "no offer was spilled"
 
 
 def _rows(results: Sequence[Result], strikes: Sequence[Strike]) -> dict[str, Row]:

@@ -17,9 +17,12 @@ def render(report: Report) -> str:
         "retries": report.retries,
         "resumes": report.resumes,
         "pulls": f"{report.pulls}, of {report.pulled_bytes / 2**20:,.0f} MiB",
+        "overlaps": report.overlaps,
+        "spills": report.spills,
         "failed pulls": _counts(report.failed_pulls),
         "offers": _counts(report.offers),
         "blocks held": report.held_blocks,
+        "still spilled": f"{report.spilled_bytes} bytes",
     }
     rows = [_HEADS, *(_cells(kind, row) for kind, row in report.by_fault.items())]
     verdict = [f"FAILED: {problem}" for problem in report.problems] or ["PASSED"]

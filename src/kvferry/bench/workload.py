@@ -8,6 +8,8 @@ from typing import Any
 
 # The plain engine answers each case once, which on a CPU is what limits their number.
 MAX_CASES = 42
+# Of the prompts, as the router counts. It overlaps the longer ones.
+MEDIAN_TOKENS = 80
 
 _SENTENCES = range(3, 12)
 _MAX_TOKENS = range(16, 41)
