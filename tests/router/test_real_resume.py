@@ -86,11 +86,11 @@ class Cut:
 
 
 @contextmanager
-def cutting(fleet, decodes, folder):
+def cutting(fleet, decodes, folder, *flags):
     with ExitStack() as stack:
         cuts = Cuts()
         urls = [stack.enter_context(Cutter(engine.port, cuts)).url for engine in decodes]
-        more = [word for url in urls[1:] for word in ("--decode", url)]
+        more = [word for url in urls[1:] for word in ("--decode", url)] + list(flags)
         router = stack.enter_context(router_before(fleet.prefill.url, urls[0], folder, *more))
         router.wait_for("(?s)" + ".*".join(["is ready"] * (1 + len(urls))))
         yield Cut(fleet, Clients(router.url, stack), cuts)
@@ -118,8 +118,8 @@ def check_same(events, right, note=""):
     assert len(set(call_ids)) <= 1
 
 
-def compare_cut(cut, case, *cuts):
-    ask = streaming(case, cache_salt=f"{case} {cuts}")
+def compare_cut(cut, case, *cuts, salt=""):
+    ask = streaming(case, cache_salt=f"{case} {cuts}{salt}")
     right = list(ask(cut.fleet.direct))
     assert CASES[case][1] in json.dumps(comparable(iter(right)))
     check_same(cut.ask(ask, *cuts), right, f"after {cuts} events")
