@@ -20,7 +20,7 @@ FLAGS = (
 )
 
 
-def _start(engines, models, *flags, model=None, env=None, **options):
+def start_on(engines, models, *flags, model=None, env=None, **options):
     env = {"VLLM_SERVER_DEV_MODE": "1"} | (env or {})
     options = {"kv": connector()} | options
     return engines.start(model or models.llama(), *FLAGS, *flags, env=env, **options)
@@ -29,14 +29,14 @@ def _start(engines, models, *flags, model=None, env=None, **options):
 @pytest.fixture
 def start(own_engines, models):
     """Starts an engine like the shared ones, but for these flags. It ends with the test."""
-    return functools.partial(_start, own_engines, models)
+    return functools.partial(start_on, own_engines, models)
 
 
 @pytest.fixture(scope="package")
 def pair(engines, models):
     """Shared by the tests, which leave it idle. Prefill is `tcp` when it is made to pull."""
     kvs = connector(transport="tcp"), connector(), None
-    started = [_start(engines, models, kv=kv) for kv in kvs]
+    started = [start_on(engines, models, kv=kv) for kv in kvs]
     yield Pair(*(engine.wait_ready() for engine in started))
     for engine in started:
         engine.kill()

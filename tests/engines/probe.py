@@ -1,12 +1,42 @@
 """Runs inside an engine's workers, and is called through /collective_rpc."""
 
+import re
+
 
 class Probe:
     def spoil_cache(self):
         for layer in self.model_runner.kv_caches:
             layer.neg_()
 
-    def declared_traits(self):
-        from vllm.distributed.kv_transfer import get_kv_transfer_group
+    def spoil_next_offer(self, pattern):
+        """Zero its blocks in the layers so named, and no others: groups share their memory."""
+        from kvferry.protocol.coordinator import Fill
 
-        return get_kv_transfer_group()._worker.rank.sender._cache.layout.traits
+        side = _worker_side()
+        cache, take = side.rank.sender._cache, side.rank.take
+
+        def spoil_and_take(orders):
+            for fill in (order.task for order in orders if isinstance(order.task, Fill)):
+                side.rank.take = take
+                for group, views in zip(side._groups, cache.groups, strict=True):
+                    for view in (view for view in views if re.search(pattern, view.layer.name)):
+                        for block in fill.blocks[group]:
+                            view.array[block].zero_()
+            take(orders)
+
+        side.rank.take = spoil_and_take
+
+    def prepare_stage(self):
+        """vLLM makes a stage's input buffers in its warm-up, which an eager CPU engine skips."""
+        runner = self.model_runner
+        make = runner.model.make_empty_intermediate_tensors
+        runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
+
+    def declared_packings(self):
+        return [layer.cuts.packing for _, layer in _worker_side().rank.sender._cache.layout.layers]
+
+
+def _worker_side():
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    return get_kv_transfer_group()._worker

@@ -106,7 +106,7 @@ def test_weights_reloaded_while_an_offer_is_out(start, models, fresh):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--block-size", 64), "block_size is '64' at the sender and '32' here"),
+        (("--block-size", 64), "block_size is 64 at the sender and 32 here"),
         (("--dtype", "bfloat16"), "dtype is 'bfloat16' at the sender and 'float32' here"),
     ],
     ids=["block size", "dtype"],

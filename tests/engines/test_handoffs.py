@@ -134,7 +134,8 @@ def test_decode_preempted_after_its_pull(pair, fresh):
 
 
 def test_the_layout_names_backend_and_instruction_set(pair):
-    (traits,) = call_workers(pair.prefill, "declared_traits")
-    backend, _, instruction_set = traits["packing"].partition("/")
+    (packings,) = call_workers(pair.prefill, "declared_packings")
+    (packing,) = set(packings)
+    backend, _, instruction_set = packing.partition("/")
     assert backend == "CPU_ATTN"
     assert instruction_set in ("vec", "vec16", "amx", "neon", "rvv", "vxe", "vsx")

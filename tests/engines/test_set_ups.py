@@ -1,9 +1,17 @@
 """Other ways to run a real engine either hand off, or are refused by name."""
 
+import os
+import subprocess
+import sys
+
+import httpx
 import pytest
 
-from tests.rigs.engines import EngineExited
-from tests.rigs.handoffs import GIVEN_UP, connector
+from tests.launch.command import Command
+from tests.liveness.test_real_faults import ISOLATED
+from tests.rigs.engines import ROOT, EngineExited
+from tests.rigs.handoffs import connector
+from tests.rigs.waiting import wait_until
 
 
 def test_fixed_roles(start, pair_with, fresh):
@@ -21,37 +29,33 @@ def test_fixed_roles(start, pair_with, fresh):
         pair.hand_off(fresh())
 
 
-@pytest.mark.slow
-def test_tensor_parallel_engines_hand_off_to_their_like(start, pair_with, fresh):
-    prefill, decode = (start("--tensor-parallel-size", 2) for _ in range(2))
-    pair = pair_with(prefill=prefill, decode=decode)
-    with pair.succeeding(299):
-        pair.hand_off(fresh(300))
-
-    pair = pair_with(decode=decode)
-    with pair.expecting(0, pulls={"layout": 1}, offers={GIVEN_UP: 1}):
-        pair.hand_off(fresh())
-    assert "tensor_parallel_size is '1' at the sender and '2' here" in pair.decode.log_tail()
-
-    pair = pair_with(prefill=prefill)
-    with pair.expecting(0, pulls={"layout": 1}, offers={GIVEN_UP: 1}):
-        pair.hand_off(fresh())
-    assert "tensor_parallel_size is '2' at the sender and '1' here" in pair.decode.log_tail()
+@pytest.mark.long
+def test_status_names_another_block_size_before_any_request(start, pair, tmp_path):
+    prefill = start("--block-size", 64).wait_ready()
+    words = ["router", "--prefill", prefill.url, "--decode", pair.decode.url, "--port", 0]
+    with Command(words, tmp_path) as router:
+        url = router.wait_for(r"serving at (\S+)/v1")[1]
+        wait_until(lambda: httpx.get(f"{url}/status").json()["mismatches"], "the mismatch")
+        command = [sys.executable, "-m", "kvferry", "status", "--url", url]
+        shown = subprocess.run(command, capture_output=True, text=True).stdout
+    assert "block_size is 64 on prefill and 32 on decode" in " ".join(shown.split())
+    assert prefill.metric("vllm:prompt_tokens_total") == 0
 
 
-@pytest.mark.slow
-def test_a_sliding_window_model_is_refused(start, models):
-    flags = "--load-format", "dummy", "--max-model-len", 256
-    engine = start(*flags, model=models.without_weights("swa"))
-    with pytest.raises(EngineExited, match="does not support sliding-window attention"):
-        engine.wait_ready()
-
-
-@pytest.mark.slow
-def test_pipeline_parallelism_is_refused(start):
-    with pytest.raises(EngineExited):
-        (engine := start("--pipeline-parallel-size", 2)).wait_ready()
-    assert "does not support pipeline_parallel_size 2" in engine.log.read_text()
+@pytest.mark.long
+@pytest.mark.usefixtures("zygote")  # Which skips where real engines cannot run.
+def test_data_parallel_ranks(models, tmp_path):
+    if subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("it needs `unshare`, `ip` and the right to make a network namespace")
+    run = subprocess.run(
+        [*ISOLATED, sys.executable, "-m", "tests.engines.data_parallel", models.llama(), tmp_path],
+        cwd=ROOT,
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert run.returncode == 0, f"{run.stderr}\nThe logs are in {tmp_path}."
 
 
 @pytest.mark.slow

@@ -52,10 +52,30 @@ _KINDS = {
         "num_local_experts": 0,
         "num_experts_per_tok": 0,
         "mamba_n_heads": 8,
+        "mamba_n_groups": 2,
         "mamba_d_head": 64,
         "mamba_d_state": 16,
         "mamba_chunk_size": 64,
+        "attention_multiplier": 0.125,
     },
+    "gdn": {
+        "architectures": ["Qwen3NextForCausalLM"],
+        "model_type": "qwen3_next",
+        "layer_types": ["linear_attention", "full_attention"] * (LAYERS // 2),
+        "head_dim": 64,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "mlp_only_layers": list(range(LAYERS - 1)),
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
+    },
+    "mqa": {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_key_value_heads": 1},
+    "eagle": {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1},
     "moe": {
         "architectures": ["MixtralForCausalLM"],
         "model_type": "mixtral",
@@ -94,6 +114,67 @@ _PROJECTIONS = {
     "mlp.down_proj": (HIDDEN, HIDDEN, 1.0),
 }
 
+# For the other kinds. A name has a matrix's (outputs, inputs, gain), or else its very values.
+_ONES = np.ones(HIDDEN)
+_NORMS = {"input_layernorm": _ONES, "post_attention_layernorm": _ONES}
+_MLP = {name: shape for name, shape in _PROJECTIONS.items() if name.startswith("mlp")}
+_HEAD_NORMS = {"self_attn.q_norm": np.ones(64), "self_attn.k_norm": np.ones(64)}
+_GEMMA = {"pre_feedforward_layernorm": _ONES, "post_feedforward_layernorm": -_ONES / 2}
+_ONE_HEAD = {"self_attn.k_proj": (64, HIDDEN, 2.0), "self_attn.v_proj": (64, HIDDEN, 1.0)}
+_LATENT = {
+    "self_attn.q_proj": (16 * 192, HIDDEN, 2.0),
+    "self_attn.kv_a_proj_with_mqa": (512 + 64, HIDDEN, 2.0),
+    "self_attn.kv_a_layernorm": np.ones(512),
+    "self_attn.kv_b_proj": (16 * 256, 512, 2.0),
+    "self_attn.o_proj": (HIDDEN, 16 * 128, 2.0),
+}
+_GRANITE = {
+    "shared_mlp.input_linear": (2 * HIDDEN, HIDDEN, 1.0),
+    "shared_mlp.output_linear": (HIDDEN, HIDDEN, 1.0),
+}
+_ATTENTION = {name: shape for name, shape in _PROJECTIONS.items() if name not in _MLP}
+# A low A_log makes a state forget slowly, so that the answer depends on all of the prompt.
+_MAMBA = {
+    "mamba.in_proj": (512 + 576 + 8, HIDDEN, 1.0),
+    "mamba.conv1d": np.cos(np.arange(576 * 4)).reshape(576, 1, 4),
+    "mamba.conv1d.bias": np.zeros(576),
+    "mamba.A_log": np.linspace(-6, -2, 8),
+    "mamba.dt_bias": np.zeros(8),
+    "mamba.D": np.ones(8),
+    "mamba.norm": np.ones(512),
+    "mamba.out_proj": (HIDDEN, 512, 2.0),
+}
+_DELTA_NET = {
+    "linear_attn.in_proj_qkvz": (2 * 256 + 2 * 512, HIDDEN, 1.0),
+    "linear_attn.in_proj_ba": (8, HIDDEN, 0.5),
+    "linear_attn.conv1d": np.cos(np.arange(1024 * 4)).reshape(1024, 1, 4) / 2,
+    "linear_attn.A_log": np.linspace(-6, -2, 4),
+    "linear_attn.dt_bias": np.zeros(4),
+    "linear_attn.norm": np.ones(128),
+    "linear_attn.out_proj": (HIDDEN, 512, 1.0),
+}
+_GATED = _ATTENTION | {
+    "self_attn.q_proj": (2 * HIDDEN, HIDDEN, 1.0),
+    **dict.fromkeys(_HEAD_NORMS, np.zeros(64)),
+}
+_EXPERTS = {
+    "mlp.gate": (4, HIDDEN, 1.0),
+    "mlp.shared_expert_gate": (1, HIDDEN, 1.0),
+    **{
+        f"mlp.{expert}.{name}_proj": (HIDDEN, 128, 0.2) if name == "down" else (128, HIDDEN, 0.2)
+        for expert in ("shared_expert", *(f"experts.{at}" for at in range(4)))
+        for name in ("gate", "up", "down")
+    },
+}
+_LAYERS = {
+    "mqa": [_PROJECTIONS | _ONE_HEAD] * LAYERS,
+    "eagle": [_PROJECTIONS],
+    "swa": [_PROJECTIONS | _HEAD_NORMS | _GEMMA] * LAYERS,
+    "mla": [_MLP | _LATENT] * LAYERS,
+    "mamba": [_MAMBA | _GRANITE, _ATTENTION | _GRANITE] * (LAYERS // 2),
+    "gdn": [_DELTA_NET | _MLP, _GATED | _MLP, _DELTA_NET | _MLP, _GATED | _EXPERTS],
+}
+
 
 class Models:
     """Makes each folder under `root` when it is first asked for."""
@@ -107,6 +188,14 @@ class Models:
         if not folder.exists():
             _write_config(folder, "llama")
             save_file(_llama_weights(seed), folder / "model.safetensors")
+        return folder
+
+    def seeded(self, kind: str) -> Path:
+        """A checkpoint of a kind in `_LAYERS`. "mqa" has one KV head; "eagle" drafts for llama."""
+        folder = self._root / f"seeded-{kind}"
+        if not folder.exists():
+            _write_config(folder, kind)
+            save_file(_seeded_weights(kind), folder / "model.safetensors")
         return folder
 
     def without_weights(self, kind: str) -> Path:
@@ -158,6 +247,31 @@ def _llama_weights(seed: int) -> dict[str, np.ndarray]:
             weights[f"model.layers.{layer}.{name}.weight"] = _matrix(rng, *shape)
         for name in ("input_layernorm", "post_attention_layernorm"):
             weights[f"model.layers.{layer}.{name}.weight"] = np.ones(HIDDEN, np.float16)
+    return weights
+
+
+def _seeded_weights(kind: str) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(0)
+    parts = {
+        f"model.layers.{at}.{name}": part
+        for at, layer in enumerate(_LAYERS[kind])
+        for name, part in (_NORMS | layer).items()
+    }
+    if kind == "eagle":
+        del parts["model.layers.0.input_layernorm"]
+        parts = {name.removeprefix("model."): part for name, part in parts.items()}
+        parts["fc"] = HIDDEN, 2 * HIDDEN, 1.0
+    elif kind == "swa":  # Gemma scales its embeddings up, and they are its head too.
+        parts |= {"model.embed_tokens": (VOCAB, HIDDEN, 0.5), "model.norm": _ONES}
+    else:
+        parts |= {"model.embed_tokens": (VOCAB, HIDDEN, HIDDEN**0.5), "model.norm": _ONES}
+        parts["lm_head"] = VOCAB, HIDDEN, 1.0
+    weights = {}
+    for name, part in parts.items():
+        values = _matrix(rng, *part) if isinstance(part, tuple) else part.astype(np.float16)
+        if len(values) == VOCAB:
+            values[:100] = 0
+        weights[name if name.endswith(("bias", "A_log", ".D")) else f"{name}.weight"] = values
     return weights
 
 

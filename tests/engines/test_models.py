@@ -1,0 +1,94 @@
+"""Every kind of cache is handed off, between engines of like and unlike parallelism."""
+
+import functools
+
+import pytest
+
+from tests.engines.conftest import start_on
+from tests.engines.kinds import Fleet
+from tests.engines.pair import call_workers, tokens
+from tests.rigs.handoffs import GIVEN_UP, prefill_params
+
+slow, long = pytest.mark.slow, pytest.mark.long
+
+
+@pytest.fixture(scope="module")
+def fleet(engines, models):
+    fleet = Fleet(functools.partial(start_on, engines, models), models)
+    yield fleet
+    fleet.close()
+
+
+def case(kind, first, second, mark=long):
+    return pytest.param(kind, first, second, marks=mark)
+
+
+# Those of a kind are together, and share their engines.
+@pytest.mark.parametrize(
+    ("kind", "first", "second"),
+    [
+        case("swa", "one", "tp2", slow),
+        case("swa", "one", "pp2"),
+        case("swa", "tp2", "tp2"),
+        case("eagle", "one", "one"),
+        case("draft", "one", "one"),
+        case("mamba-prefixes", "one", "one", slow),
+        case("gdn-prefixes", "one", "one"),
+        case("mqa", "one", "tp2", slow),
+        case("mqa", "tp2", "tp2"),
+        case("mla", "one", "tp2"),
+        case("mla", "tp2", "tp2"),
+        case("llama", "one", "tp2"),
+        case("llama", "one", "pp2"),
+        case("llama", "pp2", "tp2"),
+        case("ngram", "one", "one"),
+        case("gdn", "tp2", "tp2"),
+        case("mamba", "one", "pp2"),
+        case("mamba", "tp2", "tp2"),
+    ],
+)
+def test_there_and_back(fleet, fresh, kind, first, second):
+    there, back = fleet.ways(kind, first, second, fresh)
+    there.check_all()
+    if first != second:
+        back.check_all()
+
+
+@long
+def test_a_state_is_refused_between_tensor_parallel_sizes(fleet, fresh):
+    for pair in (way.pair for way in fleet.ways("mamba", "one", "tp2", fresh)):
+        with pair.expecting(0, pulls={"layout": 1}, offers={f"{GIVEN_UP} or spilled": 1}):
+            pair.hand_off(fresh())
+        assert "tensor_parallel_size is " in pair.decode.log_tail()
+
+
+@long
+def test_decode_drafts_from_the_drafts_cache_that_it_pulled(fleet, fresh):
+    """No answer shows a draft's cache. How many of its guesses are right does."""
+    pair = fleet.ways("draft", "one", "one", fresh)[0].pair
+
+    def accepted():
+        name = "vllm:spec_decode_num_accepted_tokens_total"
+        before = pair.decode.metric(name)
+        with pair.succeeding(299):
+            pair.hand_off(fresh(300))
+        return pair.decode.metric(name) - before
+
+    assert accepted() >= 10
+    call_workers(pair.prefill, "spoil_next_offer", "draft")
+    assert accepted() < 5
+
+
+@long
+def test_a_window_with_options_that_count_tokens(fleet, fresh):
+    pair, prompt = fleet.ways("swa", "one", "one", fresh)[0].pair, fresh(100)
+    fields = {"max_tokens": 4, "min_tokens": 4}
+    reply = pair.prefill.complete(prompt, kv_transfer_params=prefill_params(), **fields)
+    got = tokens(pair.decode, prompt, kv_transfer_params=reply["kv_transfer_params"])
+    assert got == tokens(pair.plain, prompt)
+
+    prompt, fields = fresh(100), {"max_tokens": 1, "echo": True, "logprobs": 1}
+    with pair.expecting(0, pulls={"unneeded": 1}, offers={}):
+        reply = pair.prefill.complete(prompt, kv_transfer_params=prefill_params(), **fields)
+        pair.answer(reply["kv_transfer_params"], prompt, **fields)
+    assert len(reply["choices"][0]["logprobs"]["tokens"]) == 101
