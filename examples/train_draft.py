@@ -26,7 +26,7 @@ from kvferry import KVFerryError
 from kvferry.hidden import HiddenStateClient, HiddenStateDataset, collate
 
 SAMPLE_TOKENS = 128
-BATCH_SIZE = 2
+BATCH_SIZE = 1
 HOLD_OUT_EVERY = 10
 DRAFT_VOCABULARY = 8192
 
@@ -127,7 +127,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="of kvferry's router")
     parser.add_argument("--data", type=Path, help="a UTF-8 text file to train on")
-    parser.add_argument("--samples", type=int, default=500, help="how many to cut from the text")
+    parser.add_argument("--samples", type=int, default=200, help="how many to cut from the text")
     parser.add_argument("--epochs", type=int, default=1)
     args = parser.parse_args(arguments)
     torch.manual_seed(0)
@@ -147,6 +147,7 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))  # The engine needs cores too.
     try:
         main()
     except (KVFerryError, OSError, UnicodeError) as error:
