@@ -162,7 +162,7 @@ def test_an_unknown_model_is_named(capture):
 
 @pytest.mark.slow
 def test_a_slow_trainer_makes_the_engine_wait_and_a_dead_one_does_not_for_ever(capture):
-    flags = ("--max-model-len", 512, "--num-gpu-blocks-override", 18)
+    flags = ("--max-model-len", 512, "--num-gpu-blocks-override", 10)
     prompts = [random_prompt(500, 20 + at) for at in range(4)]
     with (
         capture.start_another(*flags, lease_s=6) as engine,
