@@ -138,6 +138,12 @@ class Body:
         fields[_PARAMS] = {"do_remote_decode": True, "handoff": handoff, **self._params}
         return msgspec.json.encode(fields)
 
+    def for_capture(self, handoff: str) -> bytes:
+        """This reply is the client's, which may have asked for the prompt's ids."""
+        fields = _decode_fields(self.for_prefill(handoff))
+        ids = {"return_token_ids": True} if self.has("return_token_ids") else {}
+        return msgspec.json.encode(fields | ids)
+
     def for_decode(self, offered: Offered | None) -> bytes:
         params = {**(offered.params if offered else {}), **self._params}
         return msgspec.json.encode(self._fields | ({_PARAMS: params} if params else {}))

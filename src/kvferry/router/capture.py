@@ -55,7 +55,7 @@ class Capture:
         fleet, body, handoff = self._fleet, self._body, new_id()
         self._record.capture, self._record.handoff = engine.url, handoff
         self._attempts.on_leg(engine)
-        sent = body.for_prefill(handoff)
+        sent = body.for_capture(handoff)
         try:
             async with open_leg(fleet.connections, engine, self._call, sent, body.cost) as reply:
                 if reply.refused:

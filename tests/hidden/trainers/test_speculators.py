@@ -40,7 +40,7 @@ def test_its_dataset_gives_each_row_the_layers_of_the_draft(speculators, capture
 
 
 def test_a_handle_from_its_own_request_is_pulled(speculators, capture):
-    server = capture.engine.url, str(capture.model)
+    server = capture.url, str(capture.model)
     got = speculators("request_and_pull", ROWS[0], flags(capture), *server)
     sample = Sample(got["token_ids"], got["hidden_states"], (1, 2, LAYERS))
     check_sample(capture.model, sample, ROWS[0])
