@@ -80,6 +80,7 @@ bench: setup $(DONE)/dev $(DONE)/bench
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.device --device cpu
 	$(BIN)/python -m benchmarks.router
+	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.hidden_states
 

@@ -57,7 +57,7 @@ def test_capture_engines_serve_a_trainer_that_has_only_the_url(up, models):
     check_sample(models.llama(), sample, prompt)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_tensor_parallel_engines_hand_off_and_do_not_outlive_a_sigkill(up, models):
     command = up(models.llama(), "--", "-tp", "2")
     command.wait_serving(timeout_s=280)

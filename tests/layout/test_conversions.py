@@ -84,7 +84,7 @@ def check_rows(cache, blocks, tokens):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(30), *(pytest.param(s, marks=pytest.mark.slow) for s in range(30, 150))]
+    "seed", [*range(30), *(pytest.param(s, marks=pytest.mark.long) for s in range(30, 150))]
 )
 def test_every_row_arrives_between_engines_of_up_to_16_ranks(seed):
     hand_off(seed, most_ranks=16)

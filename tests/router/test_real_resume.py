@@ -138,7 +138,7 @@ def test_a_stream_that_is_cut_goes_on_as_one_engines(cut, case):
     assert cut.total("resumes") == resumes + 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 def test_wherever_it_is_cut(cut, case):
     for events in range(1, count_events(cut, case) - 1):

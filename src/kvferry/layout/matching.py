@@ -13,7 +13,7 @@ import msgspec
 from kvferry.errors import Failure, TransferError
 from kvferry.layout.description import Index, Layer, Layout, Place, Size, check_equal
 
-_HEADS, _TOKENS, _CONTENT = 1, 2, 3
+_HEADS, _TOKENS, _CONTENT, _AXES = 1, 2, 3, 4
 
 
 class Take(msgspec.Struct, frozen=True, array_like=True):
@@ -90,9 +90,8 @@ def _lacking(layer: Layer) -> TransferError:
 def _check(sent: Layer, sender: Place, kept: Layer, own: Place) -> None:
     """Causes come before their effects, so that the first difference is the one to tell."""
     name = f"layer {kept.name!r}"
-    assert kept.cuts is not None
-    if sent.cuts is None or len(sent.block_shape) != len(kept.block_shape):
-        raise TransferError(Failure.LAYOUT, f"the sender does not declare the cuts of {name}")
+    if not (sent.cuts and kept.cuts and len(sent.block_shape) == len(kept.block_shape) == _AXES):
+        raise TransferError(Failure.LAYOUT, f"only one side declares the cuts of {name}")
     check_equal(f"dtype of {name}", sent.dtype, kept.dtype)
     if not (sent.cuts.by_head and kept.cuts.by_head):
         why = f"{name} cannot be cut by head"
