@@ -70,7 +70,9 @@ KINDS = {
     "mamba-prefixes": dataclasses.replace(
         _MAMBA, flags=("--max-num-batched-tokens", 64), prefix_hits=True
     ),
+    "gdn": dataclasses.replace(_GDN, flags=_BF16 + _NO_PREFIXES),
     "gdn-prefixes": dataclasses.replace(_GDN, prefix_hits=True),
+    "ngram": Kind("llama", 8 * _HEAD_BYTES, draft="ngram"),
     "eagle": Kind("llama", 10 * _HEAD_BYTES, draft="eagle"),
     "draft": Kind("llama", 16 * _HEAD_BYTES, draft="draft_model"),
 }
@@ -87,6 +89,8 @@ def _start_kind(start, models, kind: Kind, *flags: object, plain: bool = False):
 
 def _speculation(models, method: str) -> dict[str, object]:
     config = {"method": method, "num_speculative_tokens": 2}
+    if method == "ngram":
+        return config | {"prompt_lookup_max": 3}
     # A model that drafts for itself is always right, unless the draft's cache is wrong.
     return config | {"model": str(models.seeded("eagle") if method == "eagle" else models.llama())}
 

@@ -40,6 +40,10 @@ def case(kind, first, second, mark=long):
         case("mla", "tp2", "tp2"),
         case("llama", "one", "tp2"),
         case("llama", "one", "pp2"),
+        case("llama", "pp2", "tp2"),
+        case("ngram", "one", "one"),
+        case("gdn", "one", "pp2"),
+        case("gdn", "tp2", "tp2"),
         case("mamba", "tp2", "tp2"),
     ],
 )

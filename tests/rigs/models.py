@@ -68,7 +68,7 @@ _KINDS = {
         "linear_value_head_dim": 128,
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
-        "mlp_only_layers": list(range(LAYERS - 1)),
+        "mlp_only_layers": [0, 2],  # vLLM wants experts on every pipeline stage.
         "num_experts": 4,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 128,
@@ -172,7 +172,7 @@ _LAYERS = {
     "swa": [_PROJECTIONS | _HEAD_NORMS | _GEMMA] * LAYERS,
     "mla": [_MLP | _LATENT] * LAYERS,
     "mamba": [_MAMBA | _GRANITE, _ATTENTION | _GRANITE] * (LAYERS // 2),
-    "gdn": [_DELTA_NET | _MLP, _GATED | _MLP, _DELTA_NET | _MLP, _GATED | _EXPERTS],
+    "gdn": [_DELTA_NET | _MLP, _GATED | _EXPERTS] * (LAYERS // 2),
 }
 
 
