@@ -9,6 +9,7 @@ from kvferry.launch.flags import EngineFlags
 from tests.launch.command import Command
 from tests.rigs.engines import Engine, Engines
 from tests.rigs.handoffs import connector
+from tests.rigs.waiting import wait_until
 
 SECRET = "the capture tests' own secret value"
 ENV = {"KVFERRY_SECRET": SECRET}
@@ -29,6 +30,14 @@ class Capture:
     engine: Engine
     engines: Engines
     secret: str = SECRET
+
+    @contextmanager
+    def holding_no_more(self):
+        """An earlier test's trainer may have exited with offers unread, which wait for a lease."""
+        held = lambda: self.engine.metric("kvferry_held_blocks")  # noqa: E731
+        before = held()
+        yield
+        wait_until(lambda: held() <= before, "the engine to free its blocks", 5)
 
     def start_another(self, *flags, **settings):
         """The caller waits for it, and kills it."""

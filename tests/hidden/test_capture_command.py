@@ -38,6 +38,7 @@ def run(capture, tmp_path, out, capsys, monkeypatch):
 
     def command(lines, *flags, encoding="utf-8", line_end="\n"):
         (file := tmp_path / "data.jsonl").write_bytes(line_end.join(lines).encode(encoding))
+        capsys.readouterr()  # Transformers shows its progress when the reference loads.
         with pytest.raises(SystemExit) as ended:
             main(["capture", str(file), "--url", capture.url, "--out", str(out), *flags])
         return ended.value.code, "".join(capsys.readouterr())

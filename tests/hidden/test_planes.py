@@ -28,7 +28,7 @@ def cache_config(block_size):
     groups = [(["attention"], 32), ([NAME], block_size)]
     return Fields(
         kv_cache_groups=[
-            Fields(layer_names=names, kv_cache_spec=Fields(block_size=size))
+            Fields(layer_names=names, kv_cache_spec=Fields(block_size=size, tokens_per_state=1))
             for names, size in groups
         ]
     )

@@ -17,6 +17,7 @@ from tests.hidden import reference
 from tests.hidden.fleet import CHUNK_TOKENS, ENV, SECRET, start_capture
 from tests.hidden.reference import check_sample
 from tests.rigs.models import LAYERS, VOCAB, random_prompt
+from tests.rigs.waiting import wait_until
 
 HELD = "kvferry_held_blocks"
 MIXED_LENGTHS = [1, 2, 127, 128, 129, 40, 300, CHUNK_TOKENS + 1, 5, 2 * CHUNK_TOKENS + 70, 256]
@@ -24,9 +25,11 @@ MIXED_LENGTHS = [1, 2, 127, 128, 129, 40, 300, CHUNK_TOKENS + 1, 5, 2 * CHUNK_TO
 
 @pytest.fixture
 def client(capture):
-    with HiddenStateClient(capture.url, secret=SECRET, timeout_s=60) as client:
+    with (
+        capture.holding_no_more(),
+        HiddenStateClient(capture.url, secret=SECRET, timeout_s=60) as client,
+    ):
         yield client
-    capture.engine.wait_metric(HELD, 0, timeout_s=5)
 
 
 def handle_of(server, prompt, **fields):
@@ -117,10 +120,19 @@ def test_a_handle_serves_only_its_own_prompt_and_only_once(capture, client):
 
 
 def test_a_released_handle_frees_its_blocks(capture, client):
-    handle = handle_of(capture, random_prompt(200, 8))
-    capture.engine.wait_metric(HELD, 2, timeout_s=5)
-    client.release(handle)
-    capture.engine.wait_metric(HELD, 0, timeout_s=5)
+    before = capture.engine.metric("kvferry_offers_total", outcome="cancelled")
+    client.release(handle_of(capture, random_prompt(200, 8)))
+    wait_until(
+        lambda: capture.engine.metric("kvferry_offers_total", outcome="cancelled") > before,
+        "the offer to end",
+    )
+
+
+def test_a_client_that_is_closed_under_a_call_leaves_no_offer(capture, client):
+    handle = handle_of(capture, random_prompt(200, 13))
+    client.close()
+    with pytest.raises(CaptureError, match="closed"):
+        client.pull(handle)
 
 
 @pytest.mark.parametrize("transport", ["tcp", "shm"])

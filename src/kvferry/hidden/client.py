@@ -17,7 +17,7 @@ from kvferry.hidden.http import Server
 from kvferry.hidden.puller import Puller
 from kvferry.hidden.sample import Sample
 from kvferry.protocol.capture import CAPTURE, Handle, Source, pack_tokens, unpack_tokens
-from kvferry.transfer import arguments
+from kvferry.transfer import Canceller, arguments
 from kvferry.transfer.secret import load_secret
 from kvferry.transport import candidates
 
@@ -144,13 +144,13 @@ class HiddenStateClient:
         return self._server.call(path, body, left_s)
 
     def _pull(self, handle: Handle, tokens: bytes, left_s: float) -> Sample:
-        puller = self._own_puller()
         try:
             self._check_source(handle.source)
+            sample = self._own_puller().pull(handle, tokens, min(left_s, arguments.PULL_TIMEOUT_S))
         except (CaptureError, Passing):
-            puller.release(handle)
+            with Canceller(self._secret) as canceller:  # Ours may have been closed meanwhile.
+                canceller.cancel(handle.ticket)
             raise
-        sample = puller.pull(handle, tokens, min(left_s, arguments.PULL_TIMEOUT_S))
         self.expect(handle.source)  # Only now, since the pull is what proves it.
         return sample
 

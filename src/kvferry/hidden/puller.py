@@ -38,8 +38,8 @@ class Puller:
         except TransferError as error:
             if error.code in _SECRETS_DIFFER:
                 raise ConfigError(f"the engine's {VARIABLE} is needed here ({error})") from None
-            self.release(handle)
             if error.code in _LASTING:
+                self.release(handle)
                 raise ConfigError(f"cannot pull from this engine: {error}") from None
             raise Passing(f"the pull failed: {error}") from None
 

@@ -9,14 +9,13 @@ from tests.hidden.trainers.process import Trainer
 @pytest.fixture(scope="package")
 def trainers(capture, tmp_path_factory):
     """Both trainers' processes, by name. They load side by side."""
-    with ExitStack() as stack:
+    with capture.holding_no_more(), ExitStack() as stack:
         yield {
             name: stack.enter_context(
                 closing(Trainer(name, tmp_path_factory.mktemp(name), capture.secret))
             )
             for name in ("modelopt", "speculators")
         }
-    capture.engine.wait_metric("kvferry_held_blocks", 0, timeout_s=5)
 
 
 @pytest.fixture
