@@ -40,6 +40,7 @@ def test_other_weights_under_the_same_name(start, pair_with, models, fresh, canc
         cancel(params)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_known_by_its_weights_not_its_name(start, models, fresh, cancel):
     def serving(**seeds):
         modules = [f"{name}={models.lora(seed)}" for name, seed in seeds.items()]
@@ -79,6 +80,7 @@ def test_an_adapter_replaced_while_an_offer_is_out(start, models, fresh):
         pair.hand_off(prompt, model="tuned")
 
 
+@pytest.mark.slow
 def test_weights_reloaded_while_an_offer_is_out(start, models, fresh):
     flags, updated = ("--no-enable-prefix-caching",), models.llama(seed=1)
     started = start(*flags), start(*flags), start(kv=None), start(kv=None, model=updated)

@@ -158,7 +158,7 @@ def test_a_full_disk_leaves_no_partial_file(capture, tmp_path, out):
     assert sorted(os.listdir(out)) == ["hs_0.safetensors", MANIFEST]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ctrl_c_on_a_terminal_is_clean_and_a_rerun_finishes(capture, run, tmp_path, out):
     prompts = [random_prompt(8, seed) for seed in range(80)]
     lines = [json.dumps({"input_ids": prompt}) for prompt in prompts]

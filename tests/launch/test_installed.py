@@ -55,7 +55,7 @@ def make_environment(folder):
     return folder / "bin/python"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.parametrize("package", [as_wheel, pytest.param(as_git_url, marks=pytest.mark.long)])
 def test_up_hands_off_from_an_installed_package(up, models, source, tmp_path, package):
     python = make_environment(tmp_path / "env")
     with pytest.raises(AssertionError, match="No module named 'kvferry'"):

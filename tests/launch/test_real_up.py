@@ -24,6 +24,7 @@ def assert_hands_off(command, seed):
     wait_until(lambda: pulled_tokens() == before + 199, "the handoff to be counted")
 
 
+@pytest.mark.slow
 def test_demo_restart_and_stop(up, models):
     command = up(models.llama(), "--demo", "--transport", "tcp", "--", "--served-model-name=tiny")
     command.wait_serving()
@@ -70,14 +71,16 @@ def test_tensor_parallel_engines_hand_off_and_do_not_outlive_a_sigkill(up, model
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         pytest.param(
-            ["--max-model-len", "9999"], "greater than the derived", marks=pytest.mark.slow
+            ["--no-such-flag"], "unrecognized arguments: --no-such-flag", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            ["--max-model-len", "9999"], "greater than the derived", marks=pytest.mark.long
         ),
         pytest.param(
             ["--kv-transfer-config.kv_connector_extra_config.transport=pigeon"],
             r"ConfigError: .*pigeon",
-            marks=pytest.mark.slow,
+            marks=pytest.mark.long,
         ),
     ],
     ids=["parser", "config", "connector"],

@@ -201,7 +201,7 @@ def held_by_this_process():
     return len(threads), psutil.Process().num_fds(), rings
 
 
-@pytest.mark.parametrize("count", [500, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [500, pytest.param(100_000, marks=pytest.mark.long)])
 def test_handoffs_leave_nothing_behind_and_an_idle_peer_is_forgotten(ends, monkeypatch, count):
     monkeypatch.setattr(lanes, "IDLE_S", 0.2)
     sender, receiver = ends.sender(), ends.receiver()

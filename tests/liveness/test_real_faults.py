@@ -14,6 +14,7 @@ ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
 @pytest.mark.usefixtures("zygote")  # Which skips where real engines cannot run.
+@pytest.mark.long
 def test_faults_of_real_ranks_move_their_requests_and_are_retried(models, tmp_path):
     if subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("it needs `unshare`, `ip` and the right to make a network namespace")

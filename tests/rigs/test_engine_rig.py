@@ -61,7 +61,7 @@ def test_executors_agree_and_an_adapter_changes_the_answer(own_engines, models):
     assert tokens(single, model="adapter") != tokens(single)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.usefixtures("zygote")  # For its skip.
 def test_engines_end_when_the_zygote_loses_its_pipe(models, tmp_path):
     zygote = Zygote(tmp_path)
