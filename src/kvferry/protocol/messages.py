@@ -1,10 +1,10 @@
 """Every message on a connection. Unknown fields are ignored, so a later version may add some."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from kvferry.errors import TransferError
+from kvferry.errors import Failure, TransferError
 from kvferry.protocol.ids import Id
 from kvferry.protocol.tickets import Endpoint
 
@@ -166,3 +166,15 @@ Notice = Renew | Release | Cancel | Settle
 Message = (
     Challenge | Hello | Welcome | Use | Read | Opened | Segment | Refusal | Notice | Probe | Card
 )
+
+M = TypeVar("M", bound=Message)
+
+
+def expected(message: Message, kind: type[M]) -> M:
+    """Raises a refusal's own error, or a protocol error for any other kind of message."""
+    if isinstance(message, Refusal):
+        raise message.error()
+    if not isinstance(message, kind):
+        got = type(message).__name__
+        raise TransferError(Failure.PROTOCOL, f"expected {kind.__name__}, but got {got}")
+    return message

@@ -5,9 +5,9 @@ import os
 from contextlib import suppress
 from typing import TypeVar
 
-from kvferry.errors import Failure, TransferError
+from kvferry.errors import TransferError
 from kvferry.protocol import frames, handshake
-from kvferry.protocol.messages import Card, Challenge, Message, Probe, Refusal, Welcome
+from kvferry.protocol.messages import Card, Challenge, Message, Probe, Welcome, expected
 from kvferry.protocol.tickets import Endpoint
 
 M = TypeVar("M", bound=Message)
@@ -65,9 +65,4 @@ class StatusLink:
             if not (data := await self._reader.read(self._parser.wanted_bytes)):
                 raise ConnectionResetError("the connection was closed")
             message = self._parser.feed(data)
-        if isinstance(message, Refusal):
-            raise message.error()
-        if not isinstance(message, kind):
-            got = type(message).__name__
-            raise TransferError(Failure.PROTOCOL, f"expected {kind.__name__}, but got {got}")
-        return message
+        return expected(message, kind)

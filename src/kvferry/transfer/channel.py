@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from kvferry.errors import Failure, TransferError
 from kvferry.protocol import frames
-from kvferry.protocol.messages import Message, Refusal
+from kvferry.protocol.messages import Message, expected
 
 M = TypeVar("M", bound=Message)
 
@@ -75,13 +74,7 @@ class Channel:
                 return message
 
     def expect(self, kind: type[M]) -> M:
-        message = self.receive()
-        if isinstance(message, Refusal):
-            raise message.error()
-        if not isinstance(message, kind):
-            got = type(message).__name__
-            raise TransferError(Failure.PROTOCOL, f"expected {kind.__name__}, but got {got}")
-        return message
+        return expected(self.receive(), kind)
 
     def interrupt(self) -> None:
         """Wake whatever waits on this connection. Any thread may call it."""
