@@ -3,7 +3,7 @@
 import importlib.metadata
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +22,7 @@ from kvferry.launch.display import Display
 from kvferry.transport import TRANSPORT_CHOICES
 
 app = typer.Typer(
-    help="Disaggregated LLM serving: prefill and decode on separate vLLM engines.",
+    help="Disaggregated LLM serving: prefill and decode on separate engines.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -74,11 +74,18 @@ def up(
         str | None,
         typer.Option(metavar="2,15,last", help="Their layers.  [default: EAGLE-3's and the last]"),
     ] = None,
+    engine: Annotated[
+        str, typer.Option(metavar="|".join(launch.ENGINES), help="Which engines to start.")
+    ] = "vllm",
     host: Host = HOST,
     port: Port = PORT,
     transport: Annotated[
         str, typer.Option(metavar="|".join(TRANSPORT_CHOICES), help="How the cache moves.")
     ] = "auto",
+    trusted_network: Annotated[
+        bool,
+        typer.Option("--trusted-network", help="Allow transports that open ports of their own."),
+    ] = False,
     log_dir: Annotated[
         Path | None,
         typer.Option(help="Where the engines' logs go.  [default: a new temporary directory]"),
@@ -94,9 +101,8 @@ def up(
 
     kvferry up Qwen/Qwen3-0.6B --decode 2 -- --max-model-len 4096
     """
-    if transport not in TRANSPORT_CHOICES:
-        choices = ", ".join(TRANSPORT_CHOICES)
-        raise typer.BadParameter(f"{transport!r} is not one of {choices}", param_hint="--transport")
+    _check_choice("--transport", transport, TRANSPORT_CHOICES)
+    _check_choice("--engine", engine, launch.ENGINES)
     logging.basicConfig(level=logging.WARNING, format="router: %(message)s")
     serves = bool(prefill or decode or not capture)
     if layers is not None and not capture:
@@ -116,8 +122,15 @@ def up(
         resume=resume,
         capture=capture,
         layers=layers,
+        engine=engine,
+        trusted_network=trusted_network,
     )
     raise typer.Exit(launch.up(options, Display(sys.stdout)))
+
+
+def _check_choice(flag: str, given: str, choices: Collection[str]) -> None:
+    if given not in choices:
+        raise typer.BadParameter(f"{given!r} is not one of {', '.join(choices)}", param_hint=flag)
 
 
 app.command()(router)

@@ -2,7 +2,8 @@
 
 up          the order of things, from the checks to the last process's end
 plan        each engine's command and environment, from the options and the machine. No I/O
-flags       the user's engine flags, read as vLLM reads them
+sglang      the same for SGLang engines
+flags       the user's engine flags, read as the engine reads them
 machine     what this host has
 supervisor  keeps one engine running
 keeper      the process above each engine, which outlives `up` to leave nothing behind
@@ -12,6 +13,6 @@ demo        one request, and what was handed off for it
 """
 
 from kvferry.launch.plan import DEFAULT_MODEL, Options
-from kvferry.launch.up import up
+from kvferry.launch.up import ENGINES, up
 
-__all__ = ["DEFAULT_MODEL", "Options", "up"]
+__all__ = ["DEFAULT_MODEL", "ENGINES", "Options", "up"]

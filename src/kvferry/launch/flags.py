@@ -1,8 +1,8 @@
-"""The flags after `--`, read as vLLM's parser reads them."""
+"""The flags after `--`, read as the engine's parser reads them."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,31 @@ _OWNED = {
 _FLAG = re.compile(r"--?[A-Za-z]")  # Not a negative number.
 
 
+@dataclass(frozen=True)
+class Spelling:
+    aliases: Mapping[str, str]
+    owned: Mapping[str, str]  # The flags that `up` must decide, each with the reason.
+
+
+VLLM = Spelling(_ALIASES, _OWNED)
+SGLANG = Spelling(
+    {
+        **dict.fromkeys(("--tp", "--tensor-parallel-size"), "--tp-size"),
+        **dict.fromkeys(("--pp", "--pipeline-parallel-size"), "--pp-size"),
+        **dict.fromkeys(("--dp", "--data-parallel-size"), "--dp-size"),
+    },
+    {
+        **_OWNED,
+        "--model-path": _OWNED["--model"],
+        "--base-gpu-id": _OWNED["--device-ids"],
+        "--grpc-mode": _LOOPBACK_HTTP,
+        "--disaggregation-mode": "each engine gets its own; use --prefill and --decode",
+        "--disaggregation-bootstrap-port": "each engine gets a free port",
+        "--disaggregation-transfer-backend": "`up` runs kvferry's; see --transport",
+    },
+)
+
+
 @dataclass
 class _Flag:
     name: str
@@ -43,23 +68,31 @@ class _Flag:
 
 
 class EngineFlags:
-    def __init__(self, words: Sequence[str]) -> None:
+    def __init__(self, words: Sequence[str], spelling: Spelling = VLLM) -> None:
         self._flags: list[_Flag] = []
         for word in words:
             if _FLAG.match(word):
-                self._flags.append(_read_flag(word))
+                self._flags.append(_read_flag(word, spelling.aliases))
             elif self._flags:
                 self._flags[-1].values.append(word)
             else:
                 raise ConfigError(f"{word!r} is not an engine flag: name the model before `--`")
             self._flags[-1].words.append(word)
         for flag in self._flags:
-            if flag.name in _OWNED:
-                raise ConfigError(f"{flag.name} cannot go to the engines: {_OWNED[flag.name]}")
+            if reason := spelling.owned.get(flag.name):
+                raise ConfigError(f"{flag.name} cannot go to the engines: {reason}")
 
     def has(self, name: str) -> bool:
         negated = f"--no-{name.removeprefix('--')}"
         return any(flag.name in (name, negated) for flag in self._flags)
+
+    def missing(self, defaults: Mapping[str, str | None]) -> list[str]:
+        """The words of the defaults that the user has not replaced."""
+        return [
+            name if value is None else f"{name}={value}"
+            for name, value in defaults.items()
+            if not self.has(name)
+        ]
 
     def value(self, name: str) -> str | None:
         """The first value of the flag's last use."""
@@ -99,11 +132,11 @@ def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _read_flag(word: str) -> _Flag:
+def _read_flag(word: str, aliases: Mapping[str, str]) -> _Flag:
     head, equals, value = word.partition("=")
     name, *keys = head.split(".")
     name = name.replace("_", "-")
-    return _Flag(_ALIASES.get(name, name), keys, [value] if equals else [])
+    return _Flag(aliases.get(name, name), keys, [value] if equals else [])
 
 
 def _read_object(flag: _Flag) -> dict[str, Any]:

@@ -20,14 +20,18 @@ _STAGES = {
     "Initializing a V1 LLM engine": "loading weights",
     "Loading weights took": "warming up",
     "init engine": "starting the HTTP server",
+    # SGLang's.
+    "server_args=": "starting the scheduler",
+    "Load weight begin": "loading weights",
+    "Load weight end": "warming up",
 }
 
 
 class EngineLog:
     """One file for all lives of an engine. Only the latest life is read."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, product: str = "vLLM") -> None:
+        self.path, self._product = path, product
         self._start_bytes = 0
 
     def begin(self) -> BinaryIO:
@@ -38,7 +42,7 @@ class EngineLog:
     def stage(self) -> str:
         text = self._tail()
         reached = [stage for mark, stage in _STAGES.items() if mark in text]
-        return reached[-1] if reached else "importing vLLM"
+        return reached[-1] if reached else f"importing {self._product}"
 
     def _tail(self) -> str:
         try:

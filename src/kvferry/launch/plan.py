@@ -1,10 +1,11 @@
-"""Each engine's flags and environment. No I/O, so any machine can be planned for in a test."""
+"""Each vLLM engine's flags and environment. No I/O, so a test can plan for any machine."""
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from kvferry.engines.vllm import CONNECTOR_NAME, FORCING_PROCESSOR
 from kvferry.errors import ConfigError
@@ -49,6 +50,8 @@ class Options:
     resume: bool = True
     capture: int = 0
     layers: str | None = None
+    engine: str = "vllm"
+    trusted_network: bool = False
 
     @property
     def counts(self) -> dict[Role, int]:
@@ -63,18 +66,20 @@ class EnginePlan:
     env: dict[str, str] = field(repr=False)
     # Engines on one GPU start in turn, or each would count the other's memory as its own.
     wave: int = 0
+    product: ClassVar[str] = "vLLM"
+    ports: ClassVar[int] = 1  # How many `command` takes. The first is for HTTP.
 
-    def command(self, port: int) -> list[str]:
+    def command(self, port: int, *more_ports: int) -> list[str]:
         # -P: a directory named `vllm` where the user stands must not hide the package.
         address = ["--host", ENGINE_HOST, "--port", str(port)]
         return [sys.executable, "-P", "-c", _ENTRY, *self.flags, *address]
 
 
 @dataclass(frozen=True)
-class _Place:
+class Place:
     """What an engine is given for the hardware that it runs on."""
 
-    defaults: _Defaults
+    defaults: Mapping[str, str | None]
     env: dict[str, str]
     wave: int = 0
 
@@ -118,21 +123,18 @@ def _capturing_part(options: Options, user: EngineFlags) -> _Part:
     return _Part(flags, capture.sender_address(options.host))
 
 
-def _flags(options: Options, place: _Place, part: _Part, user: EngineFlags) -> list[str]:
+def _flags(options: Options, place: Place, part: _Part, user: EngineFlags) -> list[str]:
     defaults: _Defaults = {
         "--model": options.model,
         "--shutdown-timeout": str(SHUTDOWN_TIMEOUT_S),
         "--disable-access-log-for-endpoints": "/health,/metrics",
         **place.defaults,
     }
-    ours = [
-        name if value is None else f"{name}={value}"
-        for name, value in defaults.items()
-        if not user.has(name)
-    ]
-    settings = {"transport": options.transport, **part.settings}
+    settings: dict[str, object] = {"transport": options.transport, **part.settings}
+    if options.trusted_network:
+        settings["trusted_network"] = True
     # The user's come later, so that they also win in a spelling that `has` does not know.
-    return [*ours, *part.flags, _TRANSFER_FLAG, _transfer_config(settings, user)]
+    return [*user.missing(defaults), *part.flags, _TRANSFER_FLAG, _transfer_config(settings, user)]
 
 
 def _processors(options: Options, machine: Machine, user: EngineFlags) -> list[str]:
@@ -143,7 +145,7 @@ def _processors(options: Options, machine: Machine, user: EngineFlags) -> list[s
     return [*given, FORCING_PROCESSOR] if is_wanted and is_taken else given
 
 
-def _transfer_config(settings: dict[str, str], user: EngineFlags) -> str:
+def _transfer_config(settings: dict[str, object], user: EngineFlags) -> str:
     given = user.json_object(_TRANSFER_FLAG)
     config: dict[str, object] = {"kv_connector": CONNECTOR_NAME, "kv_role": "kv_both"}
     connector = given.get("kv_connector", CONNECTOR_NAME)
@@ -175,7 +177,7 @@ def _environment(defaults: Mapping[str, str], env: Mapping[str, str]) -> dict[st
     }
 
 
-def _place_on_cpu(engines: int, cores: int, user: EngineFlags, env: Mapping[str, str]) -> _Place:
+def _place_on_cpu(engines: int, cores: int, user: EngineFlags, env: Mapping[str, str]) -> Place:
     # `auto` is the model's own length, or as much of it as the cache holds.
     defaults: _Defaults = {"--dtype": "float32", "--max-model-len": "auto"}
     variables: dict[str, str] = {}
@@ -190,21 +192,27 @@ def _place_on_cpu(engines: int, cores: int, user: EngineFlags, env: Mapping[str,
         variables["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         variables["OMP_NUM_THREADS"] = str(max(1, cores // (engines * _count_ranks(user))))
         variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    return _Place(defaults, _environment(variables, env))
+    return Place(defaults, _environment(variables, env))
 
 
 def _place_on_gpus(
     engines: int, gpus: Sequence[str], user: EngineFlags, env: Mapping[str, str]
-) -> list[_Place]:
-    ranks = _count_ranks(user)
+) -> list[Place]:
+    places = []
+    for devices, sharers, wave in divide_gpus(engines, gpus, _count_ranks(user)):
+        share = {_GPU_SHARE_FLAG: f"{_GPU_FRACTION / sharers:.3g}"} if sharers > 1 else {}
+        places.append(Place(share, _environment({}, env) | devices, wave))
+    return places
+
+
+def divide_gpus(
+    engines: int, gpus: Sequence[str], ranks: int
+) -> Iterator[tuple[dict[str, str], int, int]]:
+    """For each engine: the variable that names its GPUs, how many share them, and its wave."""
     groups = len(gpus) // ranks
     if groups == 0:
         raise ConfigError(f"the parallel sizes need {ranks} GPUs, and {len(gpus)} can be used")
-    places = []
     for index in range(engines):
         wave, group = divmod(index, groups)
-        sharers = len(range(group, engines, groups))
-        share: _Defaults = {_GPU_SHARE_FLAG: f"{_GPU_FRACTION / sharers:.3g}"}
         devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[group * ranks : (group + 1) * ranks])}
-        places.append(_Place(share if sharers > 1 else {}, _environment({}, env) | devices, wave))
-    return places
+        yield devices, len(range(group, engines, groups)), wave

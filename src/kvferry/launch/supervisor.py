@@ -42,12 +42,12 @@ class Supervisor:
         self, plan: EnginePlan, log_dir: Path, display: Display, restarts: Restarts | None = None
     ) -> None:
         self.plan = plan
-        self.log = EngineLog(log_dir / f"{plan.name}.log")
+        self.log = EngineLog(log_dir / f"{plan.name}.log", plan.product)
         self._display = display
         self._restarts = restarts or Restarts()
-        self._reservation = _reserve_port()
-        self._port: int = self._reservation.getsockname()[1]
-        self.engine = Engine(f"http://{ENGINE_HOST}:{self._port}", plan.role)
+        self._reservations = [_reserve_port() for _ in range(plan.ports)]
+        self._ports: list[int] = [one.getsockname()[1] for one in self._reservations]
+        self.engine = Engine(f"http://{ENGINE_HOST}:{self._ports[0]}", plan.role)
         self.started = asyncio.Event()  # Set once it has been ready.
         self._keeper: asyncio.subprocess.Process | None = None
         self._stopping = asyncio.Event()
@@ -84,7 +84,8 @@ class Supervisor:
                 self._keeper.terminate()
 
     def close(self) -> None:
-        self._reservation.close()
+        for reservation in self._reservations:
+            reservation.close()
 
     async def _live_once(self) -> tuple[str, float | None]:
         """Return how the engine ended, and for how long it served, if it did."""
@@ -122,7 +123,7 @@ class Supervisor:
             with self.log.begin() as log:
                 keeper = self._keeper = await asyncio.create_subprocess_exec(
                     *_KEEPER,
-                    *self.plan.command(self._port),
+                    *self.plan.command(*self._ports),
                     env=self.plan.env,
                     stdin=asyncio.subprocess.PIPE,
                     stdout=log,

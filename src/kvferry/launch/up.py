@@ -19,14 +19,17 @@ from kvferry.errors import ConfigError
 from kvferry.launch.demo import run_demo
 from kvferry.launch.display import Display
 from kvferry.launch.flags import EngineFlags
-from kvferry.launch.machine import inspect_machine
+from kvferry.launch.machine import inspect_for_sglang, inspect_machine
 from kvferry.launch.plan import SHUTDOWN_TIMEOUT_S, Options, plan_engines
+from kvferry.launch.sglang import plan_sglang
 from kvferry.launch.supervisor import EngineFailed, Supervisor
 from kvferry.router import Pool, Router, Settings, listen, local_url, on_stop_signals, serving
 from kvferry.router.sight import log_requests_to
 from kvferry.transfer import Canceller
 from kvferry.transfer.secret import VARIABLE as SECRET_VARIABLE
 from kvferry.transfer.secret import is_loopback, load_secret
+
+ENGINES = {"vllm": (inspect_machine, plan_engines), "sglang": (inspect_for_sglang, plan_sglang)}
 
 _PROGRESS_S = 0.25
 _EXIT_MARGIN_S = 15
@@ -40,8 +43,8 @@ def up(options: Options, display: Display) -> int:
     """
     secret = _choose_secret(options)
     env = {**os.environ, **({SECRET_VARIABLE: secret} if secret else {})}
-    machine = inspect_machine(env)
-    plans = plan_engines(options, machine, env)
+    inspect, plan = ENGINES[options.engine]
+    plans = plan(options, machine := inspect(env), env)
     with ExitStack() as stack:
         listener = stack.enter_context(listen(options.host, options.port))
         log_dir = _make_log_dir(options.log_dir)
