@@ -1,4 +1,5 @@
 # make setup      a virtual environment with kvferry and an engine
+# make sglang     another one, with SGLang; test-sglang runs its tests
 # make demo       serve a small model, prefill and decode apart
 # make test       linters and tests; test-slow runs the long ones
 # make test-gpu   the device path's tests and benchmark; needs no engine
@@ -34,10 +35,16 @@ PYTEST_ON_NEWEST_VLLM := PYTHONPATH=$(NEWEST_VLLM_DIR) $(BIN)/pytest --expect-vl
 # The bridges' tests run each trainer in a process of its own, which alone sees this folder.
 TRAINERS_DIR := $(VENV)/trainers
 
+# SGLang and vLLM want different versions of the same packages.
+SGLANG := $(VENV)/sglang
+
+.PHONY: sglang test-sglang
 .PHONY: setup demo lint test test-newest-vllm test-slow test-long test-gpu simulate fuzz bench chaos
 .NOTPARALLEL:
 
 setup: $(DONE)/engine $(DONE)/project
+
+sglang: $(DONE)/sglang
 
 demo: setup
 	@exec $(BIN)/kvferry up --demo
@@ -61,6 +68,9 @@ test-slow: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM) $(DONE)/trainers
 
 test-long: setup $(DONE)/dev $(DONE)/trainers
 	$(BIN)/pytest -m long
+
+test-sglang: sglang
+	$(SGLANG)/bin/pytest tests/sglang
 
 test-gpu: $(DONE)/project $(DONE)/dev
 	@$(BIN)/python -c 'import torch' 2>/dev/null || $(INSTALL) torch
@@ -100,6 +110,16 @@ $(DONE)/project: $(DONE)/venv $(PINS) pyproject.toml $(NATIVE)
 	@echo "Building kvferry."
 	@$(INSTALL) -r requirements/project.txt
 	@$(BIN)/python -m compileall -q src
+	@touch $@
+
+$(DONE)/sglang-engine: $(DONE)/venv requirements/sglang.txt requirements/sglang-cpu.txt \
+		scripts/install-sglang scripts/no_sgl_kernel.py
+	@test -x $(SGLANG)/bin/pip || $(PYTHON) -m venv $(SGLANG)
+	@scripts/install-sglang $(SGLANG) $(ENGINE)
+	@touch $@
+
+$(DONE)/sglang: $(DONE)/sglang-engine pyproject.toml $(NATIVE)
+	@$(SGLANG)/bin/python -m pip install --quiet --no-warn-conflicts -e .
 	@touch $@
 
 $(DONE)/dev: $(DONE)/venv $(PINS) requirements/dev.txt
