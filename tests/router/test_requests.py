@@ -140,7 +140,7 @@ async def test_other_routes_are_not_forwarded(rig, method, path, status):
 async def test_status_models_and_health(rig):
     await rig.start()
     await rig.ask()
-    load = {"state": "ready", "outstanding": 0, "requests": 1, "failures": 0}
+    load = {"state": "ready", "kind": "vllm", "outstanding": 0, "requests": 1, "failures": 0}
     load |= {"models": ["stub"], "held_blocks": None, "spilled_bytes": 0, "cache_usage": None}
     engines = [
         {"url": rig.prefill.url, "role": "prefill"} | load,

@@ -1,7 +1,8 @@
 """The front of a fleet, which looks like one engine. It imports neither torch nor an engine.
 
 app        the web application; `routes` lists what reaches an engine, and `guards` who may
-dispatch   one request's attempts: which engines, in which order, and when to give up
+course     one answer's attempts; `attempts` says on which engines, and when to give up
+dispatch   an attempt on vLLM engines; the package `sglang` has those on SGLang's
 prefills   its prefill legs, with `overlap` for early tickets; `trip` is what all its legs share
 dialects   how the generation APIs differ; `bodies`, `events` and `usage` go with it
 legs       a request to an engine and its reply, over `connections`

@@ -22,6 +22,7 @@ from kvferry.router.models import list_models
 from kvferry.router.pool import Pool
 from kvferry.router.probing import Probing
 from kvferry.router.settings import Settings
+from kvferry.router.sglang import front as sglang
 from kvferry.router.sight import Record
 
 _JSON = "application/json"
@@ -128,6 +129,8 @@ class Router:
         call = self._fleet.call(request, dialect, _JSON)
         if is_capture(self.pool, dialect, body):
             return await Capture(self._fleet, call, body, record).run()
+        if dialect.for_prefill and sglang.has_pair(self.pool, body.model):
+            return await sglang.serve(self._fleet, request, call, body, record)
         return await Dispatch(self._fleet, request, call, body, record).run()
 
     async def _opaque(self, request: web.Request, record: Record) -> web.StreamResponse:
@@ -140,7 +143,7 @@ class Router:
 
     async def _health(self, _: web.Request) -> web.Response:
         self._check_accepting()
-        if not self.pool.ready():
+        if not self.pool.ready(kind="vllm") and not sglang.has_pair(self.pool, None):
             raise no_engine()
         return web.json_response({"status": "ok"})
 

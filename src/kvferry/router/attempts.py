@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from kvferry.router.errors import ApiError, LegDropped, LegFailed, LegUnreachable
-from kvferry.router.pool import Engine, Pool, Role
+from kvferry.router.pool import Engine, Group, Kind, Pool, Role
 from kvferry.router.settings import Settings
 
 POISON_DEATHS = 3
@@ -49,9 +49,17 @@ class Attempts:
     """Every limit counts from the last time that the client got more of its answer."""
 
     def __init__(
-        self, pool: Pool, settings: Settings, model: str | None, roles: tuple[Role, ...]
+        self,
+        pool: Pool,
+        settings: Settings,
+        model: str | None,
+        roles: tuple[Role, ...],
+        kind: Kind | None = None,
     ) -> None:
         self._pool, self._settings, self._model, self._roles = pool, settings, model, roles
+        self._kind = kind
+        # An attempt needs an engine of each of these. One of vLLM's can serve alone, in any role.
+        self._needs: tuple[Role | None, ...] = roles if kind == "sglang" else (None,)
         self._falls: dict[Engine, int] = {}  # As its latest leg began.
         self._unsuited: set[Engine] = set()
         self.on_progress()
@@ -63,14 +71,18 @@ class Attempts:
         self._dropped: set[Engine] = set()
         self._avoided: dict[Engine, int] = {}  # Until it has been down, and has come back.
 
-    def candidates(self, role: Role | None = None) -> list[Engine]:
-        return [
+    def candidates(self, role: Role | None = None) -> Group:
+        ready = self._ready(role)
+        if not self._unsuited and not self._avoided:
+            return ready
+        return Group(
             engine
-            for engine in self._ready()
-            if role in (None, engine.role)
-            and engine not in self._unsuited
-            and self._avoided.get(engine) != engine.falls
-        ]
+            for engine in ready
+            if engine not in self._unsuited and self._avoided.get(engine) != engine.falls
+        )
+
+    def can_start(self) -> bool:
+        return all(map(self.candidates, self._needs))
 
     def on_leg(self, engine: Engine) -> None:
         self._falls[engine] = engine.falls
@@ -114,8 +126,8 @@ class Attempts:
         await self.check_poison()
         if self._failures >= self._settings.max_attempts:
             raise all_failed()
-        while not self.candidates():
-            ready = set(self._ready())
+        while lacking := [role for role in self._needs if not self.candidates(role)]:
+            ready = set(self._ready(lacking[0]))
             if self._pool.closed or self._waited_s >= self._settings.engine_wait_s:
                 raise all_failed() if ready else no_engine()
             if not ready:
@@ -127,8 +139,9 @@ class Attempts:
                 self._back_offs += 1
                 self._avoided.clear()
 
-    def _ready(self) -> list[Engine]:
-        return [engine for engine in self._pool.ready(self._model) if engine.role in self._roles]
+    def _ready(self, role: Role | None) -> Group:
+        roles = self._roles if role is None else (role,) if role in self._roles else ()
+        return self._pool.ready(self._model, roles, self._kind)
 
     async def _sleep(self, seconds: float) -> None:
         began_s = time.monotonic()

@@ -99,8 +99,11 @@ class Body:
 
         model = self.raw("model")
         self.model: str | None = json.loads(model) if model.startswith(b'"') else None
-        self.prompt = b"".join(self._fields.get(name, b"") for name in dialect.prompt_fields)
-        self.cache_scope = model + self.raw("cache_salt")
+        self._find_prompt()
+
+    def _find_prompt(self) -> None:
+        self.prompt = b"".join(self._fields.get(name, b"") for name in self._dialect.prompt_fields)
+        self.cache_scope = self.raw("model") + self.raw("cache_salt")
 
     @property
     def needs_one_engine(self) -> bool:
@@ -144,23 +147,28 @@ class Body:
         return 1 + self.tokens / _TOKENS_PER_UNIT
 
     def for_prefill(self, handoff: str, overlap: bool = False) -> bytes:
+        return msgspec.json.encode(self._for_prefill(handoff, overlap))
+
+    def for_capture(self, handoff: str) -> bytes:
+        """This reply is the client's, which may have asked for the prompt's ids."""
+        ids = {"return_token_ids": True} if self.has("return_token_ids") else {}
+        return msgspec.json.encode(self._for_prefill(handoff, False) | ids)
+
+    def _for_prefill(self, handoff: str, overlap: bool) -> dict[str, object]:
         fields: dict[str, object] = {
             name: value for name, value in self._fields.items() if name not in _NOT_FOR_PREFILL
         }
         fields.update(self._dialect.prefill_fields(self.raw))
         params = {"do_remote_decode": True, "handoff": handoff, **self._params}
         fields[_PARAMS] = params | {"overlap": True} if overlap else params
-        return msgspec.json.encode(fields)
-
-    def for_capture(self, handoff: str) -> bytes:
-        """This reply is the client's, which may have asked for the prompt's ids."""
-        fields = _decode_fields(self.for_prefill(handoff))
-        ids = {"return_token_ids": True} if self.has("return_token_ids") else {}
-        return msgspec.json.encode(fields | ids)
+        return fields
 
     def for_decode(self, offered: Offered | None) -> bytes:
         params = {**(offered.params if offered else {}), **self._params}
-        return msgspec.json.encode(self._fields | ({_PARAMS: params} if params else {}))
+        return self.encoded({_PARAMS: params} if params else {})
+
+    def encoded(self, more: dict[str, object]) -> bytes:
+        return msgspec.json.encode(self._fields | more)
 
     def changed(
         self, fields: Mapping[str, object], params: Mapping[str, object] | None = None
@@ -169,6 +177,17 @@ class Body:
         other = copy.copy(self)
         encoded = {name: Raw(msgspec.json.encode(value)) for name, value in fields.items()}
         other._fields, other._params = self._fields | encoded, params or {}
+        return other
+
+    def without(self, *names: str) -> Self:
+        other = copy.copy(self)
+        other._fields = {name: raw for name, raw in self._fields.items() if name not in names}
+        return other
+
+    def with_prompt(self, fields: Mapping[str, object]) -> Self:
+        """Like `changed`, for one prompt of a batch."""
+        other = self.changed(fields)
+        other._find_prompt()
         return other
 
     def raw(self, name: str) -> bytes:

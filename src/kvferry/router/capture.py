@@ -5,9 +5,9 @@ from aiohttp import web
 from kvferry.protocol.ids import new_id
 from kvferry.router.attempts import Attempts
 from kvferry.router.bodies import Body
-from kvferry.router.choice import prefix_keys
+from kvferry.router.choice import pick, prefix_keys
 from kvferry.router.dialects import Completions, Dialect
-from kvferry.router.errors import ApiError, LegFailed, LegUnreachable
+from kvferry.router.errors import ApiError, LegFailed
 from kvferry.router.fleet import Fleet
 from kvferry.router.legs import Call, open_leg
 from kvferry.router.pool import Engine, Pool
@@ -18,9 +18,7 @@ def is_capture(pool: Pool, dialect: Dialect, body: Body) -> bool:
     """With only capture engines, all are: some trainers' clients can add no field of ours."""
     if not isinstance(dialect, Completions):
         return False
-    return body.asks_for_capture or (
-        bool(pool.engines) and all(engine.role == "capture" for engine in pool.engines)
-    )
+    return body.asks_for_capture or pool.only_captures
 
 
 class Capture:
@@ -35,8 +33,10 @@ class Capture:
             raise ApiError(400, "capture_only", message)
         if not self._attempts.candidates():
             raise ApiError(503, "no_engine", "No capture engine is ready. Try again shortly.")
+        body, policy = self._body, self._fleet.policies["capture"]
+        keys = prefix_keys(body.prompt, body.cache_scope)
         while True:
-            engine = self._pick()
+            engine = pick(policy, self._attempts.candidates(), keys, body.cost)
             try:
                 return await self._ask(engine)
             except LegFailed as failure:
@@ -45,24 +45,13 @@ class Capture:
                 self._attempts.on_failure(engine, failure, was_prefill=False)
             await self._attempts.wait_for_next()
 
-    def _pick(self) -> Engine:
-        body, engines = self._body, self._attempts.candidates()
-        trusted = [engine for engine in engines if not engine.shunned] or engines
-        keys = prefix_keys(body.prompt, body.cache_scope)
-        return self._fleet.policies["capture"].choose(trusted, keys, body.cost)
-
     async def _ask(self, engine: Engine) -> web.Response:
         fleet, body, handoff = self._fleet, self._body, new_id()
         self._record.capture, self._record.handoff = engine.url, handoff
         self._attempts.on_leg(engine)
         sent = body.for_capture(handoff)
-        try:
+        with fleet.offering(engine, handoff):
             async with open_leg(fleet.connections, engine, self._call, sent, body.cost) as reply:
                 if reply.refused:
                     self._record.handoff = None
                 return web.Response(status=reply.status, body=reply.head, headers=reply.headers)
-        except LegUnreachable:
-            raise
-        except BaseException:  # Also the client's hang-up.
-            fleet.abandon(engine, handoff)
-            raise

@@ -1,11 +1,12 @@
 """Which of several engines gets a request."""
 
 import itertools
+import random
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Protocol
 
-from kvferry.router.pool import Engine
+from kvferry.router.pool import Engine, Group
 
 POLICIES = ("affinity", "round-robin")
 
@@ -13,6 +14,8 @@ POLICIES = ("affinity", "round-robin")
 MAX_IMBALANCE = 1.25
 MAX_PREFIXES = 1 << 16
 _MAX_HOLDERS = 8
+# Of more engines than this, a request looks only at so many, and so costs the same in any fleet.
+MAX_COMPARED = 16
 
 
 def _prefix_lengths() -> list[int]:
@@ -38,12 +41,33 @@ def prefix_keys(prompt: bytes, scope: bytes) -> list[int]:
 
 
 class Policy(Protocol):
+    def shortlist(self, engines: Group, keys: Sequence[int]) -> Sequence[Engine]: ...
+
     def choose(self, engines: Sequence[Engine], keys: Sequence[int], cost: float) -> Engine: ...
+
+
+def pick(policy: Policy, engines: Group, keys: Sequence[int], cost: float) -> Engine:
+    """One that has just failed a request is taken only for want of others."""
+    few = engines if len(engines) <= MAX_COMPARED else policy.shortlist(engines, keys)
+    trusted = _trusted(few) or _trusted(engines) or few
+    return policy.choose(trusted, keys, cost)
+
+
+def _trusted(engines: Sequence[Engine]) -> list[Engine]:
+    return [engine for engine in engines if not engine.shunned]
+
+
+def _window(engines: Group, start: int) -> tuple[Engine, ...]:
+    head = engines[(start := start % len(engines)) : start + MAX_COMPARED]
+    return head + engines[: MAX_COMPARED - len(head)]
 
 
 class RoundRobin:
     def __init__(self) -> None:
-        self._turns = itertools.count(1)
+        self._turns, self._starts = itertools.count(1), itertools.count()
+
+    def shortlist(self, engines: Group, keys: Sequence[int]) -> Sequence[Engine]:
+        return _window(engines, next(self._starts))
 
     def choose(self, engines: Sequence[Engine], keys: Sequence[int], cost: float) -> Engine:
         # By whose turn was longest ago, so that neither concurrency nor a change of engines skews.
@@ -58,6 +82,15 @@ class Affinity:
     def __init__(self) -> None:
         self._turns = itertools.count(1)
         self._holders: OrderedDict[int, tuple[Engine, ...]] = OrderedDict()
+        self._random = random.Random()
+
+    def shortlist(self, engines: Group, keys: Sequence[int]) -> Sequence[Engine]:
+        """Some from a random place, whose load stands for the mean, and the prefix's holders."""
+        some = _window(engines, self._random.randrange(len(engines)))
+        for key in reversed(keys):
+            if holders := [engine for engine in self._holders.get(key, ()) if engine in engines]:
+                return [*some, *(engine for engine in holders if engine not in some)]
+        return some
 
     def choose(self, engines: Sequence[Engine], keys: Sequence[int], cost: float) -> Engine:
         if len(engines) == 1:

@@ -30,6 +30,9 @@ def obey(pool: Pool, body: bytes) -> list[Engine]:
     if order.role and any((one.role == "capture") != (order.role == "capture") for one in engines):
         message = "An engine captures by how it was started, so no order can change that."
         raise ApiError(400, "invalid_order", message)
+    if any(one.sglang and order.role not in (None, one.role) for one in engines):
+        message = "An SGLang engine has its role by how it was started, so no order can change it."
+        raise ApiError(400, "invalid_order", message)
     for engine in engines:
         if order.role not in (None, engine.role):
             logger.info("%s becomes a %s engine", engine, order.role)

@@ -1,76 +1,46 @@
-"""One request's way through the fleet.
+"""One request's way through vLLM engines, or to any one engine if it generates nothing.
 
 An attempt is a prefill leg, if a handoff can serve the request, and then a leg that answers. For
-a long prompt they overlap. A failed attempt is followed by a new one with a new handoff. Once a
-stream has begun, that takes a journal, which makes the new attempt go on where the client is. An
+a long prompt they overlap. A failed attempt is followed by a new one with a new handoff. An
 offer is cancelled unless the leg that was given its ticket ran to its end.
 
 Only the client's own body can be refused. When an engine refuses one that we changed, the request
 runs again without a handoff: the refusal then reads as one engine's would, and quotes no ticket.
 """
 
-import logging
 import time
-from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 
-import msgspec
 from aiohttp import web
 
-from kvferry.router.attempts import no_engine
 from kvferry.router.bodies import Body, Offered
-from kvferry.router.errors import ApiError, LegFailed
+from kvferry.router.course import Course
+from kvferry.router.dialects import Chat
+from kvferry.router.errors import LegFailed
 from kvferry.router.fleet import Fleet
-from kvferry.router.legs import Call, Reply
+from kvferry.router.legs import Call
 from kvferry.router.overlap import Early, beside
 from kvferry.router.pool import Engine
 from kvferry.router.prefills import Prefills
 from kvferry.router.relay import Relay
-from kvferry.router.resume import Diverged
-from kvferry.router.routes import PLAIN
+from kvferry.router.resume import Diverged, Journal
 from kvferry.router.sight import Record
 from kvferry.router.trip import AskAgain, Trip
 
-logger = logging.getLogger(__name__)
 
-
-class Dispatch:
+class Dispatch(Course):
     """A body of plain bytes is passed on unread, to whichever engine does not answer 404."""
 
     def __init__(
         self, fleet: Fleet, request: web.Request, call: Call, body: Body | bytes, record: Record
     ) -> None:
-        self._request, self._call, self._body, self._record = request, call, body, record
+        trip = Trip(fleet, call, body, record, "vllm" if call.dialect.for_prefill else None)
+        super().__init__(trip, partial(Relay, request, call.dialect))
+        self._call, self._body, self._record = call, body, record
         self._searches = not isinstance(body, Body) or body.follows_a_response
-        self._trip = Trip(fleet, call, body, record)
-        self._attempts, self._prefills = self._trip.attempts, Prefills(self._trip)
-
-    async def run(self) -> web.StreamResponse:
-        if not self._attempts.candidates():
-            raise no_engine()
-        try:
-            return await self._run_attempts()
-        except ApiError as error:
-            if self._trip.relay is None:
-                raise
-            return await self._end(self._trip.relay, error if error.status < 500 else _cut())
-
-    async def _run_attempts(self) -> web.StreamResponse:
-        while True:
-            try:
-                return await self._attempt()
-            except (AskAgain, LegFailed):
-                pass
-            finally:
-                self._trip.cancel_offer()
-            if (relay := self._trip.relay) is not None:
-                if relay.ended:
-                    return relay.stream
-                if self._trip.journal is None or not self._trip.journal.can_resume():
-                    raise _cut()
-                if self._trip.journal.lacks_only_its_end():
-                    return await self._end(relay, None)
-            await self._attempts.wait_for_next()
+        self._attempts, self._prefills = trip.attempts, Prefills(trip)
+        if trip.resumable and isinstance(body, Body):
+            trip.journal = Journal(body, isinstance(call.dialect, Chat))
 
     async def _attempt(self) -> web.StreamResponse:
         body, record, offered = await self._next_body(), self._record, None
@@ -99,17 +69,7 @@ class Dispatch:
         return self._body if self._trip.refused else self._trip.journal.first_body
 
     async def _detokenize(self, tokens: list[int]) -> str | None:
-        engine = min(self._attempts.candidates(), key=lambda one: (one.shunned, one.work))
-        call = replace(self._call, path="/detokenize", dialect=PLAIN)
-        asked = msgspec.json.encode({"model": self._trip.model, "tokens": tokens})
-        try:
-            async with self._trip.leg(engine, call, asked, 0) as reply:
-                with suppress(ValueError, KeyError, TypeError):
-                    return str(msgspec.json.decode(reply.head)["prompt"])
-        except LegFailed as failure:
-            self._trip.note_failure(engine, failure)
-            raise
-        return None
+        return await self._trip.ask("/detokenize", {"tokens": tokens}, "prompt", str)
 
     async def _answer(
         self, body: Body | bytes, offered: Offered | None, early: Early | None = None
@@ -160,37 +120,3 @@ class Dispatch:
                 return await self._stream(reply)
             self._trip.open_ticket = None
             return web.Response(status=reply.status, body=reply.head, headers=reply.headers)
-
-    async def _stream(self, reply: Reply) -> web.StreamResponse:
-        record = self._record
-        if self._trip.relay is None:
-            if reply.refused:
-                self._trip.journal = None
-            record.first_token_s = time.monotonic() - record.began_s
-            record.error = "client_gone"  # Until the end has been written.
-            self._trip.relay = Relay(self._request, self._call.dialect, self._trip.journal)
-        await self._trip.relay.carry(reply, self._on_stream_end)
-        return self._trip.relay.stream
-
-    def _on_stream_end(self, is_sound: bool) -> None:
-        self._record.error = None
-        self._record.resumes += self._trip.journal is not None and self._trip.journal.is_spliced
-        if is_sound:
-            self._trip.open_ticket = None
-
-    async def _end(self, relay: Relay, error: ApiError | None) -> web.StreamResponse:
-        self._record.error = None if error is None else error.code
-        await relay.end(error)
-        return relay.stream
-
-    def _note_divergence(self, engine: Engine, reason: Diverged) -> None:
-        logger.warning("%s did not resume a stream: %s", engine, reason)
-        self._trip.note_progress()
-        if self._trip.journal is not None and self._trip.journal.continues:
-            self._trip.journal.stop_continuing()
-        else:
-            self._attempts.on_diverged(engine)
-
-
-def _cut() -> ApiError:
-    return ApiError(502, "stream_cut", "The answer was cut off by a server fault or stop.")

@@ -2,18 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 
 from aiohttp import web
 
 from kvferry.router.choice import Policy, policy_named
 from kvferry.router.connections import Connections
 from kvferry.router.dialects import Dialect
+from kvferry.router.errors import LegUnreachable
 from kvferry.router.health import Watch
 from kvferry.router.legs import Call
 from kvferry.router.overlap import EarlyTickets
-from kvferry.router.pool import Engine, Pool, Role
+from kvferry.router.pool import ROLES, Engine, Pool, Role
 from kvferry.router.probing import Front, Probing, open_session
 from kvferry.router.recovery import Recovery
 from kvferry.router.settings import Settings
@@ -39,8 +40,7 @@ class Fleet:
         self.pool, self.cancel, self.settings = pool, cancel, settings
         self.sight = Sight(pool)
         self.connections = Connections()
-        roles: tuple[Role, ...] = ("prefill", "decode", "capture")
-        self.policies: dict[Role, Policy] = {role: policy_named(settings.policy) for role in roles}
+        self.policies: dict[Role, Policy] = {role: policy_named(settings.policy) for role in ROLES}
         key = settings.engine_key
         self._credentials = {} if key is None else {"authorization": f"Bearer {key}"}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -55,8 +55,19 @@ class Fleet:
         headers.update(self._credentials, **{"content-type": content_type})
         return Call(request.method, request.rel_url.raw_path_qs, headers, dialect)
 
+    @contextmanager
+    def offering(self, engine: Engine, handoff: str) -> Iterator[None]:
+        """Around a leg that makes an offer. If it brings no ticket, what it offered is freed."""
+        try:
+            yield
+        except LegUnreachable:
+            raise
+        except BaseException:  # Also the client's hang-up.
+            self.abandon(engine, handoff)
+            raise
+
     def abandon(self, engine: Engine, handoff: str) -> None:
-        """Free what a prefill leg that brought no ticket may have offered. It does not block."""
+        """It does not block."""
         if (watch := self._watches.get(engine)) is not None:
             watch.abandoned.add(handoff)
 

@@ -19,6 +19,7 @@ from kvferry.router.fault_routes import FaultRoutes
 from kvferry.router.pool import Engine
 from kvferry.router.probing import Front, Probing
 from kvferry.router.readings import Reading
+from kvferry.router.sglang.facts import Unfit, learn
 from kvferry.transfer.secret import Secret
 
 __all__ = ["Probing", "Watch"]
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 class _Model(msgspec.Struct):
     id: str
+    owned_by: object = None
 
 
 class _Models(msgspec.Struct):
@@ -54,6 +56,8 @@ class Watch:
         self._tasks = asyncio.TaskGroup()
         self._reading: Reading | None = None
         self._read_at_s = -math.inf
+        self._is_sglang = False
+        self._unfit = ""
         self._one_reader = asyncio.Lock()  # Readings out of order would look like a restart.
 
     @property
@@ -93,15 +97,19 @@ class Watch:
     async def _probe(self) -> None:
         engine = self.engine
         falls, returning = engine.falls, engine.state != "ready"
-        status, _ = await self._front.ask("/health")
+        # SGLang's /health generates a token, and takes a second. A status port tells more.
+        is_watched = engine.sglang and not returning and any(core.in_touch for core in self.cores)
+        status, _ = await self._front.ask(path := "/ready" if is_watched else "/health")
         if status != 200:
-            engine.mark_down(f"/health answered {status}")
+            engine.mark_down(f"{path} answered {status}")
             return
         same_life = any(core.trouble and core.in_touch for core in self.cores)
         if (returning and not same_life) or engine.draining != engine.drained:
             await self._read()  # Before it is ready: it may have come back with another model.
         elif self._reading_is_due():
             self._tasks.create_task(self._read())
+        if (returning or self._is_sglang != bool(engine.sglang)) and not await self._learn_kind():
+            return
         if any(core.trouble for core in self.cores) or await self._check_parked(returning):
             return
         # What went wrong while we waited for these answers is newer than they are.
@@ -109,9 +117,23 @@ class Watch:
             engine.mark_ready()
             self.abandoned.on_return()
 
+    async def _learn_kind(self) -> bool:
+        """False if it is an SGLang engine that cannot be used."""
+        engine = self.engine
+        try:
+            engine.sglang = await learn(self._front, engine.role) if self._is_sglang else None
+        except Unfit as reason:
+            if self._unfit != (text := f"is not used: {reason}"):
+                engine.on_fault(engine, text)
+            self._unfit = text
+            engine.mark_down(str(reason))
+            return False
+        self._unfit = ""
+        return True
+
     async def _check_parked(self, returning: bool) -> bool:
         cards = [core.card for core in self.cores]
-        if cards and all(card and not card.membership for card in cards):
+        if self._is_sglang or (cards and all(card and not card.membership for card in cards)):
             self.parked = False  # It has no fault tolerance, so its log is spared the 404s.
             return False
         report = await (self.fault_routes.find() if returning else self.fault_routes.read())
@@ -139,9 +161,12 @@ class Watch:
                     logger.debug("cannot read %s of %s: %s", path, self.engine, error)
 
     def _take_models(self, body: bytes) -> None:
-        self.engine.models = [model.id for model in msgspec.json.decode(body, type=_Models).data]
+        models = msgspec.json.decode(body, type=_Models).data
+        self.engine.models = [model.id for model in models]
+        self._is_sglang = any(model.owned_by == "sglang" for model in models)
 
     def _take_metrics(self, body: bytes) -> None:
+        self._is_sglang |= b"\nsglang:" in body  # These need no key, and its models may.
         earlier, reading = self._reading, Reading.parse(body.decode(errors="replace"))
         self._reading = reading
         self.engine.held_blocks, self.engine.cache_usage = reading.held_blocks, reading.cache_usage

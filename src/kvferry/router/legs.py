@@ -14,7 +14,7 @@ from kvferry.router.usage import Counts
 
 _STREAM_END_S = 0.1
 _MAX_HELD_BYTES = 256 << 20
-_LOGGED_BYTES = 300
+_LOGGED_BYTES = 600
 _ABORTED = "it aborted the request"
 _REPLY_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate", "X-Request-Id")
 

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from kvferry.protocol.ids import new_id
 from kvferry.router.bodies import Body, Offered
-from kvferry.router.errors import LegFailed, LegUnreachable
+from kvferry.router.errors import LegFailed
 from kvferry.router.overlap import Early
 from kvferry.router.pool import Engine
 from kvferry.router.trip import AskAgain, Trip
@@ -67,15 +67,10 @@ class Prefills:
     ) -> Offered | None:
         trip, record, began_s = self._trip, self._trip.record, time.monotonic()
         sent = body.for_prefill(handoff, overlap)
-        try:
+        with trip.fleet.offering(engine, handoff):
             async with trip.leg(engine, trip.call, sent, body.cost) as reply:
                 trip.check_not_refused(reply)
                 offered = Offered.from_reply(reply.head)
-        except LegUnreachable:
-            raise
-        except BaseException:  # Also the client's hang-up.
-            trip.fleet.abandon(engine, handoff)
-            raise
         trip.attempts.on_prefilled()
         record.prefill, record.prefill_s = engine.url, time.monotonic() - began_s
         if offered is None:

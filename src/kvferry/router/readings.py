@@ -13,7 +13,7 @@ from kvferry.protocol.tickets import Endpoint
 
 _SAMPLE = re.compile(
     r"^(kvferry_pulls_total|kvferry_pull_seconds_sum|kvferry_held_blocks|kvferry_spilled_bytes"
-    r"|vllm:kv_cache_usage_perc)(\{.*\})? (\S+)$",
+    r"|vllm:kv_cache_usage_perc|sglang:token_usage)(\{.*\})? (\S+)$",
     re.MULTILINE,
 )
 _OUTCOME = re.compile(r'[{,]outcome="([a-z_]{1,32})"')
@@ -45,7 +45,7 @@ class Reading:
                 reading.spilled_bytes += int(value)
             elif name == "kvferry_pull_seconds_sum":
                 reading.pull_seconds += value
-            elif name == "vllm:kv_cache_usage_perc":
+            elif name in ("vllm:kv_cache_usage_perc", "sglang:token_usage"):
                 reading.cache_usage = max(reading.cache_usage or 0, value)
             elif (outcome := _OUTCOME.search(labels)) and len(reading.pulls) < _MAX_OUTCOMES:
                 reading.pulls[outcome[1]] += int(value)

@@ -118,10 +118,12 @@ class Sight:
 
     def on_pulls(self, engine: Engine, news: Reading) -> None:
         """Only a decode engine knows how a pull ended, and how long it took."""
-        self._pulls += news.pulls
+        # SGLang's failures have been counted from its replies.
+        pulls = Counter(ok=news.pulls["ok"]) if engine.sglang else news.pulls
+        self._pulls += pulls
         self._pull_seconds += news.pull_seconds
         self._means["handoff"].add(news.pull_seconds, news.pulls["ok"])
-        for code, count in news.pulls.items():
+        for code, count in pulls.items():
             if code == "ok":
                 self._handoffs.labels("ok", "").inc(count)
             elif code in ("unneeded", "cancelled"):
@@ -129,6 +131,11 @@ class Sight:
             elif count:
                 self._handoffs.labels("failed", code).inc(count)
                 self.on_fault(engine, f"recomputed {count} of its handoffs, which failed as {code}")
+
+    def on_failed_handoff(self, code: str) -> None:
+        """One that the router itself must retry."""
+        self._pulls[code] += 1
+        self._handoffs.labels("failed", code).inc()
 
     def on_fault(self, engine: Engine, text: str) -> None:
         logger.warning("%s %s", engine, ascii(text)[1:-1])

@@ -1,18 +1,25 @@
 """What the legs of one request share, over all its attempts."""
 
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import replace
+from typing import TypeVar
+
+import msgspec
 
 from kvferry.router.attempts import Attempts
 from kvferry.router.bodies import Body
-from kvferry.router.choice import prefix_keys
-from kvferry.router.dialects import Chat, Completions
+from kvferry.router.choice import pick, prefix_keys
+from kvferry.router.dialects import Completions
 from kvferry.router.errors import LegFailed
 from kvferry.router.fleet import Fleet
 from kvferry.router.legs import Call, Reply, open_leg
-from kvferry.router.pool import Engine, Role
+from kvferry.router.pool import ROLES, Engine, Kind, Role
 from kvferry.router.relay import Relay
 from kvferry.router.resume import Journal
+from kvferry.router.routes import PLAIN
 from kvferry.router.sight import Record
+
+T = TypeVar("T")
 
 
 class AskAgain(Exception):
@@ -20,21 +27,23 @@ class AskAgain(Exception):
 
 
 class Trip:
-    def __init__(self, fleet: Fleet, call: Call, body: Body | bytes, record: Record) -> None:
+    def __init__(
+        self, fleet: Fleet, call: Call, body: Body | bytes, record: Record, kind: Kind | None
+    ) -> None:
         self.fleet, self.call, self.record = fleet, call, record
         self.model: str | None = None
         self.journal: Journal | None = None
+        self.resumable = False
         self._keys: list[int] = []
         if isinstance(body, Body):
             record.model = body.model
             self.model = body.model or fleet.pool.default_model
             self._keys = prefix_keys(body.prompt, body.cache_scope)
-            if fleet.settings.resume and isinstance(call.dialect, Completions) and body.streams:
-                self.journal = Journal(body, isinstance(call.dialect, Chat))
+            is_stream = isinstance(call.dialect, Completions) and body.streams
+            self.resumable = is_stream and fleet.settings.resume
         # A capture engine would hold a generation's blocks for a trainer, but it can tokenize.
-        others: tuple[Role, ...] = () if call.dialect.for_prefill else ("capture",)
-        roles: tuple[Role, ...] = ("prefill", "decode", *others)
-        self.attempts = Attempts(fleet.pool, fleet.settings, self.model, roles)
+        roles: tuple[Role, ...] = ("prefill", "decode") if call.dialect.for_prefill else ROLES
+        self.attempts = Attempts(fleet.pool, fleet.settings, self.model, roles, kind)
         self.refused = False
         self.open_ticket: str | None = None
         self.relay: Relay | None = None  # Once a stream has begun.
@@ -42,14 +51,29 @@ class Trip:
     def pick(self, role: Role, cost: float = 1) -> Engine | None:
         if not (engines := self.attempts.candidates(role)):
             return None
-        trusted = [engine for engine in engines if not engine.shunned] or engines
-        return self.fleet.policies[role].choose(trusted, self._keys, cost)
+        return pick(self.fleet.policies[role], engines, self._keys, cost)
 
     def leg(
         self, engine: Engine, call: Call, body: bytes | None, cost: float
     ) -> AbstractAsyncContextManager[Reply]:
         self.attempts.on_leg(engine)
         return open_leg(self.fleet.connections, engine, call, body, cost)
+
+    async def ask(self, path: str, fields: dict[str, object], name: str, kind: type[T]) -> T | None:
+        """One field of any engine's reply to a question of the router's own."""
+        if not (engines := self.attempts.candidates()):
+            raise AskAgain
+        engine = min(engines, key=lambda one: (one.shunned, one.work))
+        asked = msgspec.json.encode(fields | {"model": self.model} if self.model else fields)
+        call = replace(self.call, path=path, dialect=PLAIN)
+        try:
+            async with self.leg(engine, call, asked, 0) as reply:
+                with suppress(ValueError, KeyError, TypeError):
+                    return msgspec.convert(msgspec.json.decode(reply.head)[name], kind)
+        except LegFailed as failure:
+            self.note_failure(engine, failure)
+            raise
+        return None
 
     def check_not_refused(self, reply: Reply) -> None:
         if reply.refused:

@@ -15,10 +15,12 @@ Detokenize = Callable[[list[int]], Awaitable[str | None]]
 
 
 class Journal:
-    def __init__(self, body: Body, is_chat: bool) -> None:
+    def __init__(
+        self, body: Body, is_chat: bool, marks: Mapping[str, object] | None = None
+    ) -> None:
         self.continues = False  # Whether the present leg has the output in its prompt.
         self._own, self._is_chat = body, is_chat
-        marks = plans.marks(body, is_chat)
+        marks = plans.marks(body, is_chat) if marks is None else marks
         self.first_body = body.changed(marks)
         self._ids_shown = "return_token_ids" not in marks
         self._transcript = Transcript(self._ids_shown)
@@ -38,7 +40,7 @@ class Journal:
         if self._choices > 1 and data.endswith(events.DONE):
             self._check_complete(data)
         self._transcript.add(data)
-        return data if self._ids_shown else chunks.without_ids(data)
+        return data if self._ids_shown else self._without_ids(data)
 
     def has_grown(self) -> bool:
         """Whether the client got more of the answer since this was last asked."""
@@ -56,8 +58,10 @@ class Journal:
         options = msgspec.json.decode(self._own.raw("stream_options"))
         return transcript.has_usage or not (options and options.get("include_usage"))
 
-    def stop_continuing(self) -> None:
-        self._may_continue = False
+    def change_way(self) -> bool:
+        """After a leg that diverged. True if the next will be asked in another way."""
+        self._may_continue &= not self.continues
+        return self.continues
 
     async def next_body(self, detokenize: Detokenize, prompt_details: Mapping[str, object]) -> Body:
         """Begin a new leg. Its usage will have `prompt_details` in place of its own."""
@@ -67,19 +71,26 @@ class Journal:
         self._splice = Splice(transcript, self.continues, prompt_details)
         if self.continues:
             return plans.continuation(self.first_body, transcript, self._is_chat)
-        return plans.replay(self.first_body, transcript)
+        return self._replay()
+
+    def _replay(self) -> Body:
+        return plans.replay(self.first_body, self._transcript)
+
+    def _without_ids(self, data: bytes) -> bytes:
+        return chunks.without_ids(data)
+
+    def _has_plain_body(self) -> bool:
+        return plans.is_plain(self._own, self._is_chat)
 
     async def _is_plain(self, detokenize: Detokenize) -> bool:
         """The client must have all the text of the tokens, for an engine will not repeat any.
 
         It has not if a parser took some, or if the last token ends inside a character.
         """
-        sent = plans.plain_text(self._own, self._transcript, self._is_chat)
-        if sent is None:
+        sent = plans.plain_text(self._transcript)
+        if sent is None or not self._has_plain_body():
             return False
-        text = await detokenize(self._transcript.choices[0].tokens.tolist())
-        # SentencePiece drops the space before the first word.
-        return text is not None and sent in (text, f" {text}")
+        return plans.spells(sent, await detokenize(self._transcript.choices[0].tokens.tolist()))
 
     def _check_complete(self, last: bytes) -> None:
         """vLLM says nothing of a choice that it aborted before its first token."""

@@ -52,29 +52,39 @@ def marks(body: Body, is_chat: bool) -> dict[str, object]:
     return fields
 
 
-def plain_text(body: Body, transcript: Transcript, is_chat: bool) -> str | None:
-    """The answer so far, if nothing but its tokens decides how it goes on."""
+def is_plain(body: Body, is_chat: bool) -> bool:
+    """Whether nothing but the answer's tokens decides how it goes on."""
+    if not all(_is_stateless(body, name) for name in body.names):
+        return False
+    # The limit of completions has a default, which would start anew.
+    return _has_only_text(body) if is_chat else body.prompts == 1 and body.has("max_tokens")
+
+
+def plain_text(transcript: Transcript) -> str | None:
+    """The answer so far, if it is one open text whose tokens are known."""
     said = transcript.choices.get(0)
     if said is None or said.finished or not said.tokens or not transcript.prompt:
         return None
-    if not all(_is_stateless(body, name) for name in body.names):
-        return None
-    # The limit of completions has a default, which would start anew.
-    plain = _has_only_text(body) if is_chat else body.prompts == 1 and body.has("max_tokens")
-    if not plain or not said.texts.keys() <= {("text",), ("content",)}:
-        return None
-    return "".join(said.texts.values())
+    return "".join(said.texts.values()) if said.texts.keys() <= {("text",), ("content",)} else None
+
+
+def spells(sent: str, detokenized: str | None) -> bool:
+    # SentencePiece drops the space before the first word.
+    return detokenized is not None and sent in (detokenized, f" {detokenized}")
+
+
+def limits_after(body: Body, tokens: int) -> dict[str, object]:
+    return {
+        name: max(count - tokens, 0)
+        for name in (*_LIMITS, "min_tokens")
+        if (count := body.integer(name)) is not None
+    }
 
 
 def continuation(body: Body, transcript: Transcript, is_chat: bool) -> Body:
     """One prefill of the prompt and the output, and then only the tokens that are left."""
     output = transcript.choices[0].tokens
-    ids = (transcript.prompt + output).tolist()
-    fields: dict[str, object] = {
-        name: max(count - len(output), 0)
-        for name in (*_LIMITS, "min_tokens")
-        if (count := body.integer(name)) is not None
-    }
+    ids, fields = (transcript.prompt + output).tolist(), limits_after(body, len(output))
     if is_chat:
         return body.changed(fields, {"prompt_token_ids": ids})
     return body.changed(fields | {"prompt": ids})

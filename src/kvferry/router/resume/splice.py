@@ -112,18 +112,26 @@ class _Follower:
 
 
 class Splice:
-    """With `continues`, the leg was given the transcript's tokens as the end of its prompt."""
+    """With `continues`, the leg was given the transcript's tokens as the end of its prompt.
+
+    If the stream has no ids, it was given `moved_tokens` others for the same text.
+    """
 
     def __init__(
-        self, transcript: Transcript, continues: bool, prompt_details: Mapping[str, object]
+        self,
+        transcript: Transcript,
+        continues: bool,
+        prompt_details: Mapping[str, object],
+        moved_tokens: int = 0,
     ) -> None:
         self._identity, self._prompt_details = transcript.identity, prompt_details
         said = copy.deepcopy(transcript.choices)
-        self._moved_tokens = 0
+        self._moved_tokens = moved_tokens
         self._unconfirmed_prompt: list[int] | None = None
-        if continues:
+        if continues and not moved_tokens:
             self._moved_tokens = len(said[0].tokens)
             self._unconfirmed_prompt = (transcript.prompt + said[0].tokens).tolist()
+        if continues:
             said = {0: Said()}
         self._followers = {index: _Follower(one, opened=True) for index, one in said.items()}
 

@@ -1,0 +1,52 @@
+"""Whether a generation is for SGLang engines, and its way to them."""
+
+from dataclasses import replace
+from functools import partial
+
+from aiohttp import web
+
+from kvferry.router.bodies import Body
+from kvferry.router.dialects import Dialect, Messages, Responses
+from kvferry.router.errors import ApiError
+from kvferry.router.fleet import Fleet
+from kvferry.router.legs import Call
+from kvferry.router.pool import Pool
+from kvferry.router.relay import Relay
+from kvferry.router.sglang.bodies import split
+from kvferry.router.sglang.fan import Fan
+from kvferry.router.sglang.pair import Pair, Seat
+from kvferry.router.sight import Record
+from kvferry.router.trip import Trip
+
+_ROUTING_HEADERS = ("x-override-", "x-data-parallel-rank")  # They would win over our fields.
+
+
+def has_pair(pool: Pool, model: str | None) -> bool:
+    return bool(
+        pool.ready(model, ("prefill",), "sglang") and pool.ready(model, ("decode",), "sglang")
+    )
+
+
+async def serve(
+    fleet: Fleet, request: web.Request, call: Call, body: Body, record: Record
+) -> web.StreamResponse:
+    if what := _unsupported(body, call.dialect):
+        raise ApiError(400, "unsupported", f"SGLang cannot serve {what} across a handoff.")
+    headers = call.headers.items()
+    call = replace(call, headers={n: v for n, v in headers if not n.startswith(_ROUTING_HEADERS)})
+    prompts = split(body, call.dialect)
+    if len(prompts) > 1 or len(prompts[0]) > 1:
+        return await Fan(fleet, request, call, prompts, record).run()
+    trip = Trip(fleet, call, only := prompts[0][0], record, "sglang")
+    return await Pair(trip, only, Seat(), partial(Relay, request, call.dialect)).run()
+
+
+def _unsupported(body: Body, dialect: Dialect) -> str | None:
+    if isinstance(dialect, Messages):
+        return "/v1/messages"  # It has no fields for a room.
+    if isinstance(dialect, Responses):
+        given = [name for name in ("previous_response_id", "background") if body.has(name)]
+        return f"`{given[0]}`" if given else None
+    # Decode would answer without the prompt's logprobs, and not say so.
+    lacks = body.has("prompt") and body.has("echo") and body.integer("logprobs")
+    return "`echo` with `logprobs`" if lacks else None
