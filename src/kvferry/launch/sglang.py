@@ -1,12 +1,13 @@
 """Each SGLang engine's flags and environment, as `plan` has vLLM's. No I/O."""
 
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from kvferry.errors import ConfigError
-from kvferry.launch.flags import SGLANG, EngineFlags
+from kvferry.launch.flags import SGLANG, EngineFlags, Spelling
 from kvferry.launch.machine import Machine
 from kvferry.launch.plan import ENGINE_HOST, EnginePlan, Options, Place, divide_gpus
 from kvferry.router import Role
@@ -14,6 +15,12 @@ from kvferry.router import Role
 _GPU_SHARE_FLAG = "--mem-fraction-static"
 _GPU_FRACTION = 0.8  # For weights and cache. Activations and graphs come on top.
 _ENTRY = "import runpy; runpy.run_module('sglang.launch_server', run_name='__main__')"
+# Else the ranks meet at a port on every address. Each life has a new file, which ends with it.
+_MEET_IN_A_FILE = (
+    "import os; os.environ.setdefault('SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE', "
+    "'file:///proc/%d/fd/%d' % (os.getpid(), os.memfd_create('ranks'))); "
+)
+_SETTINGS = "KVFERRY_SGLANG"
 _EVERYWHERE = {"--disaggregation-transfer-backend": "kvferry", "--enable-metrics": None}
 _QUIET = ["--uvicorn-access-log-exclude-prefixes", "/health", "/ready", "/metrics", "/v1/models"]
 # These need none of SGLang's compiled kernels.
@@ -22,7 +29,6 @@ _ON_CPU = {
     "--dtype": "float32",
     "--attention-backend": "torch_native",
     "--sampling-backend": "pytorch",
-    "--grammar-backend": "none",
     "--disable-overlap-schedule": None,
     "--max-total-tokens": "16384",
 }
@@ -37,7 +43,9 @@ class SglangPlan(EnginePlan):
     def command(self, port: int, *more_ports: int) -> list[str]:
         address = ["--host", ENGINE_HOST, "--port", str(port)]
         rooms = [f"--disaggregation-bootstrap-port={one}" for one in more_ports]
-        return [sys.executable, "-P", "-c", _ENTRY, *self.flags, *rooms, *address]
+        replicas = EngineFlags(self.flags, Spelling(SGLANG.aliases, {})).count("--dp-size")
+        entry = _MEET_IN_A_FILE + _ENTRY if replicas == 1 else _ENTRY  # Replicas would share it.
+        return [sys.executable, "-P", "-c", entry, *self.flags, *rooms, *address]
 
 
 def plan_sglang(options: Options, machine: Machine, env: Mapping[str, str]) -> list[EnginePlan]:
@@ -51,13 +59,14 @@ def plan_sglang(options: Options, machine: Machine, env: Mapping[str, str]) -> l
     else:
         threads = str(max(1, machine.cores // (len(members) * ranks)))
         variables = {"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": threads}
+        variables["TORCHDYNAMO_DISABLE"] = "1"
         places = [Place(_ON_CPU, _environment(variables, env))] * len(members)
     return [
         SglangPlan(
             f"{role}-{index}",
             role,
             _flags(options, role, place, user),
-            place.env | _settings(options),
+            place.env | _settings(options, env),
             place.wave,
         )
         for (role, index), place in zip(members, places, strict=True)
@@ -73,8 +82,15 @@ def _flags(options: Options, role: Role, place: Place, user: EngineFlags) -> lis
     return [*_QUIET, *user.missing(defaults), *user.words()]
 
 
-def _settings(options: Options) -> dict[str, str]:
-    return {}
+def _settings(options: Options, env: Mapping[str, str]) -> dict[str, str]:
+    """The plugin's. Those of the user win."""
+    ours: dict[str, object] = {"transport": options.transport, "host": ENGINE_HOST}
+    if options.trusted_network:
+        ours["trusted_network"] = True
+    try:
+        return {_SETTINGS: json.dumps(ours | json.loads(env.get(_SETTINGS) or "{}"))}
+    except (ValueError, TypeError):
+        raise ConfigError(f"{_SETTINGS} must be a JSON object, not {env[_SETTINGS]!r}") from None
 
 
 def _environment(defaults: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:

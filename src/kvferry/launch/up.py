@@ -51,8 +51,15 @@ def up(options: Options, display: Display) -> int:
         canceller = stack.enter_context(Canceller(secret))
         members = [stack.enter_context(closing(Supervisor(p, log_dir, display))) for p in plans]
         loaded = load_secret(secret)
+        # The router cannot use an SGLang engine without its key, and must then guard it itself.
+        key = EngineFlags(options.engine_flags).value("--api-key")
+        key = key if options.engine == "sglang" else None
         settings = Settings(
-            secret=loaded.key, loopback_only=loaded.loopback_only, resume=options.resume
+            secret=loaded.key,
+            loopback_only=loaded.loopback_only,
+            resume=options.resume,
+            api_key=key,
+            engine_key=key,
         )
         router = Router(Pool(member.engine for member in members), canceller.cancel, settings)
         log_requests_to(stack.enter_context(closing(_request_log(log_dir))))
