@@ -61,6 +61,7 @@ def test_status_without_a_router(closed_urls, capsys):
         ("router --prefill http://[::1 --decode x", "is not a URL"),
         ("router --prefill http://a:b@localhost --decode x", "may not hold a user or password"),
         ("up --transport pigeon", "'pigeon' is not one of auto, shm, tcp"),
+        ("up --engine tgi", "'tgi' is not one of vllm, sglang"),
         ("up --decode 0", "--decode"),
         ("up -- --port 1", "--port cannot go to the engines"),
     ],
@@ -74,6 +75,12 @@ def test_a_missing_vllm_is_reported_at_once(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
     code, output = run(capsys, "up")
     assert code == 1 and "vLLM is not installed" in output
+
+
+def test_a_missing_sglang_is_reported_at_once(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sglang", None)
+    code, output = run(capsys, "up", "--engine", "sglang")
+    assert code == 1 and "SGLang is not installed" in output
 
 
 def test_engine_flags_need_no_model_before_them():

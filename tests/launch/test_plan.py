@@ -40,6 +40,11 @@ def test_cpu_defaults():
     }
 
 
+def test_the_connector_is_told_of_a_trusted_network():
+    for engine in plan(trusted_network=True):
+        assert transfer_config(engine)["kv_connector_extra_config"]["trusted_network"] is True
+
+
 @pytest.mark.parametrize(
     ("engines", "processors"),
     [

@@ -1,11 +1,19 @@
 import pytest
 
+from tests.router.sglang_stubs import SglangRig
 from tests.router.stubs import Rig
 
 
 @pytest.fixture
 async def rig():
     async with Rig() as rig:
+        yield rig
+
+
+@pytest.fixture
+async def sglang(monkeypatch):
+    monkeypatch.setattr("kvferry.router.attempts.BACK_OFF_S", 0.01)
+    async with SglangRig() as rig:
         yield rig
 
 

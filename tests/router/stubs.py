@@ -154,8 +154,11 @@ class Rig(AsyncExitStack):
         self.http = await self.enter_async_context(session)
         await until(lambda: len(self.pool.ready()) == prefill + decode)
 
+    def new_stub(self, host):
+        return Stub(host)
+
     async def add_stub(self, host="127.0.0.1"):
-        stub = Stub(host)
+        stub = self.new_stub(host)
         await stub.start()
         self.push_async_callback(stub.stop)
         return stub

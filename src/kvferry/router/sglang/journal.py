@@ -16,7 +16,7 @@ from kvferry.router.resume.splice import Splice
 
 Tokenize = Callable[[dict[str, object]], Awaitable[list[int] | None]]
 
-_IDS = re.compile(rb',"(?:prompt_)?token_ids":\[[\d,]*\]')
+_IDS = re.compile(rb',"(?:prompt_)?token_ids":(?:null|\[[\d,]*\])')
 # SGLang's seed acts by a token's position, which a continuation keeps.
 _ALSO_STATELESS = ("seed", "rid", "lora_path", "extra_key")
 _IN_TEMPLATE = ("messages", "chat_template_kwargs", "reasoning_effort")

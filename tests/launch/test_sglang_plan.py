@@ -1,0 +1,53 @@
+"""SGLang engines' flags and environments, for machines that the tests do not have."""
+
+import json
+
+import pytest
+
+from kvferry.errors import ConfigError
+from kvferry.launch.machine import Machine
+from kvferry.launch.plan import Options
+from kvferry.launch.sglang import plan_sglang
+
+
+def plan(*flags, gpus=(), env=None, **options):
+    return plan_sglang(Options(engine_flags=flags, **options), Machine(8, gpus), env or {})
+
+
+def test_cpu_defaults_yield_to_the_user():
+    env = {"KVFERRY_SGLANG": '{"lease_s": 60}'}
+    prefill, decode = plan("--dtype", "bfloat16", "--tp", "2", transport="tcp", env=env)
+    assert {"--disaggregation-mode=prefill", "--device=cpu"} < set(prefill.flags)
+    assert "--disaggregation-mode=decode" in decode.flags and "--dtype=float32" not in decode.flags
+    assert prefill.env["OMP_NUM_THREADS"] == "2"
+    settings = {"transport": "tcp", "host": "127.0.0.1", "lease_s": 60}
+    assert json.loads(decode.env["KVFERRY_SGLANG"]) == settings
+    address = ["--disaggregation-bootstrap-port=2", "--host", "127.0.0.1", "--port", "1"]
+    assert prefill.command(1, 2)[-5:] == address
+
+
+def test_only_an_engine_without_replicas_has_its_ranks_meet_in_a_file():
+    assert "file://" in str(plan("--tp-size=2")[0].command(1, 2))
+    assert "file://" not in str(plan("--data-parallel-size", "2")[0].command(1, 2))
+
+
+def test_engines_that_share_gpus_get_equal_parts_of_them():
+    engines = plan("--tensor-parallel-size=2", gpus=("0", "1", "2", "3"), decode=2)
+    assert [one.env["CUDA_VISIBLE_DEVICES"] for one in engines] == ["0,1", "2,3", "0,1"]
+    shares = [[flag for flag in one.flags if "mem-fraction" in flag] for one in engines]
+    assert shares == [["--mem-fraction-static=0.4"], [], ["--mem-fraction-static=0.667"]]
+    assert [one.wave for one in engines] == [0, 0, 1] and "--device=cpu" not in engines[0].flags
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "message"),
+    [
+        (["--disaggregation-mode", "null"], {}, "use --prefill and --decode"),
+        (["--model-path=m"], {}, "name the model before"),
+        ([], {"capture": 1}, "--capture needs vLLM"),
+        ([], {"env": {"KVFERRY_SGLANG": "[]"}}, "must be a JSON object"),
+    ],
+)
+def test_mistakes_are_named(flags, options, message):
+    with pytest.raises(ConfigError, match=message):
+        plan(*flags, **options)
