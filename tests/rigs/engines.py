@@ -47,6 +47,9 @@ DEFAULT_FLAGS = (
 class Zygote:
     """Our end of `tests.rigs.zygote`. It imports in the background until the first order."""
 
+    command = (sys.executable, "-m", "tests.rigs.zygote")
+    env = CPU_ENV
+
     def __init__(self, folder: Path) -> None:
         self._log = folder / "zygote.log"
         self._lock = threading.Lock()
@@ -54,9 +57,9 @@ class Zygote:
             # Run from ROOT, so that flags such as --worker-extension-cls can name `tests.…`.
             # Its own session keeps Ctrl-C from ending it before it has ended the engines.
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "tests.rigs.zygote"],
+                self.command,
                 cwd=ROOT,
-                env=os.environ | CPU_ENV,
+                env=os.environ | self.env,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

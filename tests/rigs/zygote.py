@@ -14,6 +14,7 @@ import re
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -48,7 +49,12 @@ def preload() -> None:
     gc.freeze()
 
 
-def become_engine(argv: list[str], env: dict[str, str], log: str) -> NoReturn:
+def serve(argv: list[str]) -> None:
+    sys.argv = ["vllm", *argv]
+    importlib.import_module(PRELOADED[0]).main()
+
+
+def become_engine(serve: Callable, argv: list[str], env: dict[str, str], log: str) -> NoReturn:
     status = 1
     try:
         os.setpgid(0, 0)
@@ -57,8 +63,7 @@ def become_engine(argv: list[str], env: dict[str, str], log: str) -> NoReturn:
         os.dup2(log_fd, 1)
         os.dup2(log_fd, 2)
         os.environ.update(env)
-        sys.argv = ["vllm", *argv]
-        importlib.import_module(PRELOADED[0]).main()
+        serve(argv)
         status = 0
     except SystemExit as stop:
         status = 1 if stop.code else 0
@@ -89,7 +94,7 @@ def reap(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def main() -> None:
+def main(preload: Callable = preload, serve: Callable = serve) -> None:
     # vLLM logs to stdout, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
@@ -107,7 +112,7 @@ def main() -> None:
                 print(pid, file=answers)
             else:
                 answers.close()
-                become_engine(**order)
+                become_engine(serve, **order)
     finally:
         for pid in engines:
             reap(pid)
