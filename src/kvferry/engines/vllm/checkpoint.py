@@ -1,15 +1,13 @@
 """Which weights an engine started with, and the settings that change what they compute."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
-from kvferry.engines import files
+from kvferry.engines.checkpoints import folder_id
 from kvferry.engines.vllm.planes import captures
 from kvferry.errors import ConfigError
 
-_HUB_SNAPSHOT = re.compile(r"/models--[^/]+/snapshots/([0-9a-f]{40})/?$")
 # The loaders that read the model's own folder or repository, and nothing else.
 _PLAIN_LOADERS = (
     *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "pt", "npcache", "mistral"),
@@ -60,11 +58,9 @@ def _source_id(model: Any, needs_weights: bool) -> str:
             raise _unknown(model)
         return f"commit {commit}"
     # Offline, vLLM replaces a repository's name by its folder in the Hub's cache.
-    if snapshot := _HUB_SNAPSHOT.search(str(path)):
-        return f"commit {snapshot[1]}"
-    if needs_weights and not files.matching(path, files.WEIGHTS):
+    if (found := folder_id(path, needs_weights)) is None:
         raise _unknown(model)
-    return f"files {files.digest_folder(path)}"
+    return found
 
 
 def _unknown(model: Any) -> ConfigError:
