@@ -26,24 +26,32 @@ class Router:
 
 
 def kvferry(fleet, policy="affinity"):
-    return _running(["kvferry", "router", "--policy", policy], fleet, _all_engines_ready)
+    return _running(["kvferry", "router", "--policy", policy, *_urls(fleet)], _all_engines_ready)
+
+
+def discovering(heartbeat_port, secret, is_ready):
+    words = ["kvferry", "router", "--discovery", f"{_HOST}:{heartbeat_port}"]
+    return _running(words, is_ready, secret)
 
 
 def vllm_router(fleet):
     words = ["vllm_router.launch_router", "--vllm-pd-disaggregation", "--log-level", "info"]
     words += ["--prometheus-host", _HOST, "--prometheus-port", str(_free_port())]
     words += ["--worker-startup-check-interval", "1"]
-    return _running(words, fleet, _healthy)
+    return _running([*words, *_urls(fleet)], _healthy)
+
+
+def _urls(fleet):
+    roles = [("--prefill", fleet.prefill), ("--decode", fleet.decode)]
+    return [word for flag, urls in roles for url in urls for word in (flag, url)]
 
 
 @contextlib.contextmanager
-def _running(words, fleet, is_ready):
+def _running(words, is_ready, secret=None):
     port = _free_port()
     argv = [sys.executable, "-m", *words, "--host", _HOST, "--port", str(port)]
-    for flag, urls in [("--prefill", fleet.prefill), ("--decode", fleet.decode)]:
-        argv += [word for url in urls for word in (flag, url)]
     # A secret of its own keeps the router from making a key file for the user.
-    env = os.environ | {"KVFERRY_SECRET": os.urandom(16).hex(), "NO_PROXY": _HOST}
+    env = os.environ | {"KVFERRY_SECRET": secret or os.urandom(16).hex(), "NO_PROXY": _HOST}
     with (
         tempfile.NamedTemporaryFile("a+", suffix=".log") as log,
         subprocess.Popen(argv, env=env, stdout=log, stderr=log) as process,

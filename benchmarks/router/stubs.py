@@ -25,7 +25,6 @@ _JSON = b"application/json"
 _MODELS = {"object": "list", "data": [{"id": answers.MODEL, "object": "model"}]}
 _PAGES = {
     b"/health": (b"text/plain", b""),
-    b"/metrics": (b"text/plain", b"kvferry_held_blocks 0.0\n"),
     b"/v1/models": (_JSON, msgspec.json.encode(_MODELS)),
 }
 # As long as a real ticket, but it names no address, so cancelling it dials nothing.
@@ -85,8 +84,10 @@ class _Stubs:
     def __init__(self, pairs, behaviour):
         loop = uvloop.new_event_loop()
         self._engines = {
-            role: [_Engine(loop, behaviour) for _ in range(pairs)] for role in ("prefill", "decode")
+            role: [Engine(behaviour) for _ in range(pairs)] for role in ("prefill", "decode")
         }
+        for engine in self._engines["prefill"] + self._engines["decode"]:
+            loop.run_until_complete(engine.start())
         threading.Thread(target=loop.run_forever, daemon=True).start()
 
     def urls(self, role):
@@ -99,14 +100,18 @@ class _Stubs:
         return time.process_time()
 
 
-class _Engine:
-    def __init__(self, loop, behaviour):
+class Engine:
+    def __init__(self, behaviour):
         self.behaviour = behaviour
         self.counts = Counts()
         self._cache = PrefixCache(behaviour.cache_tokens)
-        opening = loop.create_server(lambda: _Connection(self), "127.0.0.1", 0, backlog=2048)
-        self._server = loop.run_until_complete(opening)
-        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self.metrics = b"kvferry_held_blocks 0.0\n"
+        self.transports = set()
+
+    async def start(self):
+        serve = asyncio.get_running_loop().create_server
+        self.server = await serve(lambda: _Connection(self), "127.0.0.1", 0, backlog=2048)
+        self.url = f"http://127.0.0.1:{self.server.sockets[0].getsockname()[1]}"
 
     def admit(self, request):
         """Count a request, and return how many of its prompt's tokens the cache lacked."""
@@ -133,6 +138,10 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport):
         self._transport = transport
+        self._engine.transports.add(transport)
+
+    def connection_lost(self, _):
+        self._engine.transports.discard(self._transport)
 
     def data_received(self, data):
         self._parser.feed_data(data)
@@ -147,6 +156,8 @@ class _Connection(asyncio.Protocol):
         path, body, self._path, self._body = self._path, self._body, b"", b""
         if path == b"/v1/chat/completions":
             self._generate(msgspec.json.decode(body))
+        elif path == b"/metrics":
+            self._send_whole(b"text/plain", self._engine.metrics)
         elif path in _PAGES:
             self._send_whole(*_PAGES[path])
         else:

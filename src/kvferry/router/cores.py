@@ -12,7 +12,7 @@ from kvferry.protocol.messages import Card
 from kvferry.protocol.tickets import Endpoint
 from kvferry.router.patience import patience
 from kvferry.router.pool import Engine
-from kvferry.router.probing import Probing
+from kvferry.router.probing import Pace
 from kvferry.router.status_link import StatusLink
 from kvferry.transfer.secret import VARIABLE, Secret
 
@@ -22,11 +22,12 @@ logger = logging.getLogger(__name__)
 
 
 class Core:
-    def __init__(self, engine: Engine, address: Endpoint, secret: Secret, probing: Probing) -> None:
+    def __init__(self, engine: Engine, address: Endpoint, secret: Secret, pace: Pace) -> None:
         self.card: Card | None = None  # The latest.
         self.in_touch = False  # Whether the last probe was answered.
         self.trouble: str | None = "its core has not been asked yet"
-        self._engine, self._address, self._secret, self._probing = engine, address, secret, probing
+        self._engine, self._address, self._secret = engine, address, secret
+        self._pace, self._probing = pace, pace.probing
         self._link = StatusLink(address, secret.key)
         self.is_alone = True  # Else nobody knows beforehand which core will get a request.
         self._suspicion = ""
@@ -66,7 +67,7 @@ class Core:
             self._engine.mark_down(self.trouble)
         else:
             self.trouble = None
-        return probing.core_interval_s
+        return self._pace.core_s()
 
     async def _hear(self) -> Card:
         """Ask until the whole engine runs."""

@@ -15,7 +15,7 @@ from kvferry.router.health import Watch
 from kvferry.router.legs import Call
 from kvferry.router.overlap import EarlyTickets
 from kvferry.router.pool import ROLES, Engine, Pool, Role
-from kvferry.router.probing import Front, Probing, open_session
+from kvferry.router.probing import Front, Pace, Probing
 from kvferry.router.recovery import Recovery
 from kvferry.router.settings import Settings
 from kvferry.router.sight import Sight
@@ -73,28 +73,28 @@ class Fleet:
 
     @asynccontextmanager
     async def running(self, probing: Probing, sources: Sequence[Source]) -> AsyncIterator[None]:
-        async with open_session() as self._session:
-            self.pool.on_added = lambda engine: self._start(self._watch(engine, probing))
-            for engine in self.pool.engines:
-                self.pool.on_added(engine)
-            for source in sources:
-                self._start(self._follow(source))
-            if self.settings.retry_faults:
-                self._start(Recovery(self._watches.values, probing.down_interval_s).run())
-            try:
-                yield
-            finally:
-                self.connections.close()
-                if self.early_tickets is not None:
-                    self.early_tickets.close()
-                for task in self._tasks:
-                    task.cancel()
-                await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.pool.on_added = lambda engine: self._start(self._watch(engine, probing))
+        for engine in self.pool.engines:
+            self.pool.on_added(engine)
+        for source in sources:
+            self._start(self._follow(source))
+        if self.settings.retry_faults:
+            self._start(Recovery(self._watches.values, probing.down_interval_s).run())
+        try:
+            yield
+        finally:
+            if self.early_tickets is not None:
+                self.early_tickets.close()
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            self.connections.close()
 
     async def _watch(self, engine: Engine, probing: Probing) -> None:
         engine.on_fault = self.sight.on_fault
-        front = Front(engine.url, self._session, self._credentials, probing.timeout_s)
-        watch = Watch(engine, front, probing, self._secret, self.cancel, self.sight.on_pulls)
+        front = Front(engine.url, self.connections, self._credentials, probing.timeout_s)
+        pace = Pace(probing, self.pool.engines)
+        watch = Watch(engine, front, pace, self._secret, self.cancel, self.sight.on_pulls)
         self._watches[engine] = watch
         try:
             await watch.run()

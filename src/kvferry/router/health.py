@@ -17,7 +17,7 @@ from kvferry.router.abandoned import Abandoned
 from kvferry.router.cores import Core
 from kvferry.router.fault_routes import FaultRoutes
 from kvferry.router.pool import Engine
-from kvferry.router.probing import Front, Probing
+from kvferry.router.probing import Front, Pace, Probing
 from kvferry.router.readings import Reading
 from kvferry.router.sglang.facts import Unfit, learn
 from kvferry.transfer.secret import Secret
@@ -41,7 +41,7 @@ class Watch:
         self,
         engine: Engine,
         front: Front,
-        probing: Probing,
+        pace: Pace,
         secret: Secret | None,
         cancel: Callable[[str], None],
         on_pulls: Callable[[Engine, Reading], None],
@@ -50,12 +50,12 @@ class Watch:
         self.fault_routes = FaultRoutes(front)
         self.parked = False
         self.abandoned = Abandoned(engine, self._cancel_handoff)
-        self._front, self._probing, self._secret = front, probing, secret
+        self._front, self._pace, self._secret = front, pace, secret
         self._cancel, self._on_pulls = cancel, on_pulls
         self._cores: dict[Endpoint, tuple[Core, asyncio.Task[None]]] = {}
         self._tasks = asyncio.TaskGroup()
         self._reading: Reading | None = None
-        self._read_at_s = -math.inf
+        self._read_after_s = -math.inf
         self._is_sglang = False
         self._unfit = ""
         self._one_reader = asyncio.Lock()  # Readings out of order would look like a restart.
@@ -75,7 +75,7 @@ class Watch:
             self.abandoned.clear()
 
     async def _follow(self) -> None:
-        engine, probing, silent_s = self.engine, self._probing, 0.0
+        engine, probing, silent_s = self.engine, self._pace.probing, 0.0
         while engine.listed or engine.outstanding:
             # Noted first, so that the metrics are from after the last request's offer was made.
             idle = engine.draining and not engine.outstanding
@@ -92,7 +92,7 @@ class Watch:
             holds_offers = engine.state == "ready" and (engine.held_blocks or engine.spilled_bytes)
             engine.drained = idle and engine.draining and not (holds_offers or engine.outstanding)
             settled = engine.state == "ready" and engine.draining == engine.drained
-            await asyncio.sleep(probing.ready_interval_s if settled else probing.down_interval_s)
+            await asyncio.sleep(self._pace.ready_s() if settled else probing.down_interval_s)
 
     async def _probe(self) -> None:
         engine = self.engine
@@ -143,13 +143,12 @@ class Watch:
         return self.parked
 
     def _reading_is_due(self) -> bool:
-        due = time.monotonic() - self._read_at_s >= self._probing.reading_interval_s
-        return due and not self._one_reader.locked()
+        return time.monotonic() >= self._read_after_s and not self._one_reader.locked()
 
     async def _read(self) -> None:
         """An engine that will not tell these can still serve."""
         async with self._one_reader:
-            self._read_at_s = time.monotonic()
+            self._read_after_s = time.monotonic() + self._pace.reading_s()
             for path, take in (("/v1/models", self._take_models), ("/metrics", self._take_metrics)):
                 try:
                     status, body = await self._front.ask(path)
@@ -188,7 +187,7 @@ class Watch:
             self.engine.card, self.engine.layouts = None, ()
         if self._secret is not None:
             for address in addresses - self._cores.keys():
-                core = Core(self.engine, address, self._secret, self._probing)
+                core = Core(self.engine, address, self._secret, self._pace)
                 self._cores[address] = core, self._tasks.create_task(core.run())
         for core in self.cores:
             core.is_alone = len(self._cores) == 1

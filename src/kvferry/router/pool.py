@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -239,6 +239,7 @@ class _Index:
                 self.by_model.setdefault(model, []).append(engine)
 
 
+@lru_cache(8192)  # Discovery names every engine again at each change.
 def base_url(text: str) -> str:
     """Check a server's URL, and drop the `/v1` that is often copied along from a client's."""
     try:

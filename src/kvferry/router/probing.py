@@ -1,13 +1,18 @@
 """How often engines are asked how they are, and the HTTP client that asks."""
 
-from collections.abc import Mapping
+import random
+from collections.abc import Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 
-import aiohttp
+import msgspec
 
+from kvferry.router.connections import Connections
+from kvferry.router.errors import LegDropped, LegFailed
 from kvferry.router.patience import patience
 
 _MAX_REPLY_BYTES = 16 << 20
+LARGE_FLEET = 200
 
 
 @dataclass(frozen=True)
@@ -26,31 +31,60 @@ class Probing:
     silence_s: float = 3.0
 
 
-def open_session() -> aiohttp.ClientSession:
-    # Connections are kept for less than the 5 s after which uvicorn closes an idle one.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+@dataclass(frozen=True)
+class Pace:
+    """The pauses between the probes of a sound engine.
+
+    Those of a large fleet are as long as the 5 s allow, or probes would take the requests' time.
+    And they vary, so that engines which joined together are not asked in one burst for ever.
+    """
+
+    probing: Probing
+    engines: Sized
+
+    def ready_s(self) -> float:
+        return self._pause(self.probing.ready_interval_s, 1.4)
+
+    def core_s(self) -> float:
+        return self._pause(self.probing.core_interval_s, 3)
+
+    def reading_s(self) -> float:
+        return self._pause(self.probing.reading_interval_s, 3)
+
+    def _pause(self, interval_s: float, stretch: float) -> float:
+        if len(self.engines) <= LARGE_FLEET:
+            return interval_s * random.uniform(0.9, 1)
+        return interval_s * stretch * random.uniform(0.7, 1)
 
 
 @dataclass(frozen=True)
 class Front:
-    """One engine's HTTP server."""
+    """One engine's HTTP server. Probes share the requests' connections, and so keep one warm."""
 
     url: str
-    session: aiohttp.ClientSession
+    connections: Connections
     headers: Mapping[str, str]
     timeout_s: float
 
     async def ask(self, path: str, json: object = None) -> tuple[int, bytes]:
         """GET, or with `json` POST. Raises OSError, of which TimeoutError is one."""
-        method, body = "GET" if json is None else "POST", bytearray()
-        request = self.session.request(
-            method, self.url + path, json=json, headers=self.headers, allow_redirects=False
-        )
         try:
-            async with patience(self.timeout_s), request as response:
-                while len(body) < _MAX_REPLY_BYTES and (more := await response.content.readany()):
-                    body += more
-                return response.status, bytes(body)
-        except aiohttp.ClientError as error:
-            raise ConnectionError(str(error) or type(error).__name__) from None
+            async with patience(self.timeout_s):
+                if json is not None:
+                    return await self._ask("POST", path, msgspec.json.encode(json))
+                with suppress(LegDropped):  # A kept connection may have gone stale.
+                    return await self._ask("GET", path, b"")
+                return await self._ask("GET", path, b"")
+        except LegFailed as failure:
+            raise ConnectionError(str(failure)) from None
+
+    async def _ask(self, method: str, path: str, sent: bytes) -> tuple[int, bytes]:
+        headers = {**self.headers, "content-type": "application/json"} if sent else self.headers
+        connection, body = await self.connections.take(self.url), bytearray()
+        try:
+            await connection.ask(method, path, headers, sent)
+            while len(body) < _MAX_REPLY_BYTES and (more := await connection.read()):
+                body += more
+            return connection.status, bytes(body)
+        finally:
+            self.connections.give_back(connection)

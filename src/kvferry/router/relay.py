@@ -14,9 +14,15 @@ from kvferry.router.resume import Journal
 _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
+class _Stream(web.StreamResponse):
+    # The headers go out with the first events, which are at hand, and so spare them a write.
+    # An aiohttp that lacks this name only makes that write.
+    _send_headers_immediately = False
+
+
 class Relay:
     def __init__(self, request: web.Request, dialect: Dialect, journal: Journal | None) -> None:
-        self.stream = web.StreamResponse(headers=_HEADERS)
+        self.stream: web.StreamResponse = _Stream(headers=_HEADERS)
         self.ended = False
         self.request, self.dialect, self._journal = request, dialect, journal
 
@@ -77,6 +83,8 @@ class Relay:
         """Spares each event a task switch. A client that lags gets the slow way, which waits."""
         transport = self.request.transport
         if transport is None or transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        if not self.request.writer.output_size:  # The headers are still waiting.
             return False
         if shown := self._admit(data):
             transport.write(b"%x\r\n%b\r\n" % (len(shown), shown))

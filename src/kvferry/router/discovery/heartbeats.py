@@ -5,6 +5,7 @@ import logging
 import math
 import socket
 import time
+from contextlib import suppress
 
 import zmq
 import zmq.asyncio
@@ -16,6 +17,8 @@ from kvferry.router.pool import Pool, Role
 from kvferry.transfer.secret import VARIABLE, Secret, load_secret
 
 _TICK_S = 0.25
+_AT_ONCE = 8
+_GATHER_S = 0.01  # Waking for each heartbeat of a large fleet costs more than reading it.
 _COMPLAIN_EVERY_S = 60.0
 _OPTIONS = {
     zmq.LINGER: 0,
@@ -45,6 +48,7 @@ class Heartbeats:
         loaded = load_secret(secret)
         self._roster = Roster(loaded, allow_unsigned, lifetime_s)
         self._socket = _bind(host, port, loaded)
+        self._at_once: zmq.Socket[bytes] = zmq.Socket.shadow(self._socket.underlying)
         self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         self._complained_at_s: dict[str, float] = {}  # by reason, of which there are few
 
@@ -68,29 +72,31 @@ class Heartbeats:
         until_s = time.monotonic() + period_s
         while (left_s := until_s - time.monotonic()) > 0:
             if await self._socket.poll(math.ceil(left_s * 1000)):
-                await self._take_message()
+                # Few at a time, since a busy socket never yields and requests share this loop.
+                with suppress(zmq.Again):
+                    for _ in range(_AT_ONCE):
+                        await self._take_message()
+                    await asyncio.sleep(0)
+                    continue
+                await asyncio.sleep(_GATHER_S)
 
     async def _take_message(self) -> None:
-        sender = await self._socket.recv()
-        frame = await self._socket.recv(copy=False)
+        sender = self._at_once.recv(zmq.DONTWAIT)
+        frame = self._at_once.recv(copy=False)  # The frames of a message arrive together.
         try:
-            if await self._skip_rest():
+            if frame.more:
+                await self._skip_rest()
                 raise Refusal("it has several frames")
             reply = self._roster.hear(frame.bytes, time.monotonic())
         except Refusal as refusal:
             self._complain(str(refusal), frame)
         else:
             if reply is not None:  # A ROUTER socket drops what it cannot send; it never waits.
-                await self._socket.send_multipart([sender, reply])
-        await asyncio.sleep(0)  # A busy socket never yields, and requests share this loop.
+                self._at_once.send_multipart([sender, reply])
 
-    async def _skip_rest(self) -> bool:
-        skipped = False
-        while self._socket.getsockopt(zmq.RCVMORE):
-            await self._socket.recv()
+    async def _skip_rest(self) -> None:
+        while self._at_once.recv(copy=False).more:
             await asyncio.sleep(0)
-            skipped = True
-        return skipped
 
     def _complain(self, reason: str, frame: zmq.Frame) -> None:
         now_s = time.monotonic()

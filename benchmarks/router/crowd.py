@@ -1,0 +1,123 @@
+"""Stub engines that a router finds by their heartbeats, and that come and go.
+
+Each costs the router what a real one does: a signed heartbeat every second, and a status port.
+"""
+
+import asyncio
+import contextlib
+import os
+import random
+import resource
+import threading
+
+import uvloop
+import zmq
+
+from benchmarks.router import stubs
+from kvferry.protocol import frames, handshake, heartbeats
+from kvferry.protocol.ids import new_id
+from kvferry.protocol.messages import Card, Hello
+
+_HOST = "127.0.0.1"
+_BEAT_SLICES = 20  # A second's heartbeats are spread over so many moments.
+_CARD = frames.encode(Card((), lease_s=30, step_timeout_s=120))
+
+
+class Crowd:
+    """Half are prefill engines. Make it in a process of its own."""
+
+    def __init__(self, engines, heartbeat_port, secret):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2
+        )
+        self._key, self._rng = secret.encode(), random.Random(engines)
+        self._members, self._replaced = [], 0
+        self._socket = zmq.Context().socket(zmq.DEALER)
+        self._socket.connect(f"tcp://{_HOST}:{heartbeat_port}")
+        self._loop = uvloop.new_event_loop()
+        for index in range(engines):
+            self._members.append(self._loop.run_until_complete(self._join("PD"[index % 2])))
+        self._everyone = list(self._members)
+        self._tasks = [self._loop.create_task(self._beat())]
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def churn(self, interval_s):
+        """From now on, one engine dies in each interval, and a new one starts on another port."""
+        self._tasks.append(asyncio.run_coroutine_threadsafe(self._churn(interval_s), self._loop))
+
+    def calm(self):
+        self._tasks.pop().cancel()
+
+    def replaced(self):
+        return self._replaced
+
+    def urls(self):
+        return [member.url for member in self._members]
+
+    def counts(self, kind):
+        return [member.counts for member in self._everyone if member.kind == kind]
+
+    async def _join(self, kind):
+        member = _Member(stubs.Behaviour())
+        await member.join(kind, self._key)
+        return member
+
+    async def _churn(self, interval_s):
+        while True:
+            await asyncio.sleep(interval_s)
+            at = self._rng.randrange(len(self._members))
+            self._everyone.append(new := await self._join(self._members[at].kind))
+            self._members[at].die()
+            self._members[at] = new
+            self._replaced += 1
+
+    async def _beat(self):
+        signer, challenge = heartbeats.Signer(self._key), ""
+        while True:
+            for start in range(_BEAT_SLICES):
+                while self._socket.poll(0):
+                    challenge = heartbeats.decode_challenge(self._socket.recv())
+                for member in self._members[start::_BEAT_SLICES]:
+                    beat = signer.sign(member.kind, member.url.removeprefix("http://"), challenge)
+                    with contextlib.suppress(zmq.Again):
+                        self._socket.send(beat, zmq.DONTWAIT)
+                await asyncio.sleep(1 / _BEAT_SLICES)
+
+
+class _Member(stubs.Engine):
+    async def join(self, kind, key):
+        self.kind, self.key, self.epoch = kind, key, new_id()
+        await self.start()
+        loop = asyncio.get_running_loop()
+        self._status = await loop.create_server(lambda: _StatusPort(self), _HOST, 0)
+        port = self._status.sockets[0].getsockname()[1]
+        labels = f'status_epoch="{self.epoch}",status_host="{_HOST}",status_port="{port}"'
+        self.metrics += f"kvferry_status_info{{{labels}}} 1.0\n".encode()
+
+    def die(self):
+        self._status.close()
+        self.server.close()
+        for transport in list(self.transports):
+            transport.abort()
+
+
+class _StatusPort(asyncio.Protocol):
+    def __init__(self, member):
+        self._member, self._parser = member, frames.FrameParser()
+        self._asked = handshake.challenge(os.urandom(16))
+
+    def connection_made(self, transport):
+        self._transport = transport
+        self._member.transports.add(transport)
+        transport.write(frames.encode(self._asked))
+
+    def data_received(self, data):
+        while data:
+            size = self._parser.wanted_bytes
+            message, data = self._parser.feed(data[:size]), data[size:]
+            if isinstance(message, Hello):
+                member = self._member
+                welcome = handshake.welcome(member.key, self._asked, message, member.epoch, b"")
+                self._transport.write(frames.encode(welcome))
+            elif message is not None:
+                self._transport.write(_CARD)
