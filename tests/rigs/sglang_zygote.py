@@ -14,7 +14,7 @@ PRELOADED = (
     "sglang.srt.entrypoints.http_server",
     "sglang.srt.managers.scheduler",
     "sglang.srt.managers.tp_worker",
-    "sglang.srt.models.llama",
+    "sglang.srt.models.registry",
     "sglang.srt.constrained.xgrammar_backend",
     "transformers.models.llama.configuration_llama",
 )

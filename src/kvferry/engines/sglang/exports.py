@@ -46,8 +46,8 @@ class Export(Handoff):
             self.visit.say_started()
 
     def send(self, pages: Any, states: Sequence[Any] | None, after: Any = None) -> None:
-        if self._offer is None or self.error is not None:
-            return
+        if self._offer is None or self._offer.released.done():
+            return  # Its row may be another request's by now.
         self.on_scheduled()
         cache, tokens = self._side.pages, self._request.tokens
         skip = max(cache.count(self.cached_tokens) - self._filled, 0)

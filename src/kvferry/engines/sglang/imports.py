@@ -32,7 +32,7 @@ class Import(Handoff):
     def receive(
         self, pages: Any, row: int, states: Sequence[Any] | None, cached_tokens: int
     ) -> None:
-        if self.visit is None or self.error is not None:
+        if self.visit is None or self._pull is not None or self._error is not None:
             return
         cache, self._row, self._cached = self._side.pages, row, cached_tokens
         target = cache.ending(pages, cache.count(cached_tokens), row, states, self._request.tokens)

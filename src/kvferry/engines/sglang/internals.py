@@ -214,6 +214,7 @@ def _open_side(queue: Any, manager: Manager) -> Side:
 
 def _memory(queue: Any, args: Any) -> Memory:
     heads: dict[int, int] = {}
+    pool: Any
     for outer in (queue.token_to_kv_pool, queue.draft_token_to_kv_pool):
         for pool in (outer, *(getattr(outer, f"{n}_kv_pool", None) for n in ("full", "swa"))):
             if type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd":
@@ -267,7 +268,7 @@ def _own_lobby() -> tuple[str, int]:
     return host, context.get_disagg().disaggregation_bootstrap_port
 
 
-# Hooks. Each wraps its target, and all but the first three only where `_side` is set.
+# Hooks. Under another backend, each only calls its original.
 
 
 def _get_kv_class(original: Call, transfer_backend: Any, class_type: Any) -> Any:
@@ -285,34 +286,31 @@ def _init_kv_manager(original: Call, queue: Any) -> Any:
     return manager
 
 
-def _create_sender(side: Side, original: Call, queue: Any, req: Any, num_kv_heads: int) -> None:
+def _create_sender(original: Call, queue: Any, req: Any, num_kv_heads: int) -> None:
     original(queue, req, num_kv_heads)
     if isinstance(sender := req.disagg_kv_sender, Sender):
         is_recomputed = _RECOMPUTED in (req.sampling_params.custom_params or ())
         request = _request(req, queue.kv_manager.lobby, is_recomputed)
-        req.kvferry_handoff = sender.handoff = Export(side, request)
+        req.kvferry_handoff = sender.handoff = Export(queue.kv_manager.side, request)
 
 
-def _create_receiver(
-    side: Side, original: Call, queue: Any, req: Any, is_rebootstrap: bool = False
-) -> Any:
+def _create_receiver(original: Call, queue: Any, req: Any, is_rebootstrap: bool = False) -> Any:
     entry = original(queue, req, is_rebootstrap)
     if isinstance(entry.kv_receiver, Receiver):
-        host = str(req.bootstrap_host).strip("[]")
-        # Before the room is mapped, so that both sides map the same one.
-        body = is_rebootstrap and _recompute_body(req, queue.scheduler)
+        side, host = queue.kv_manager.side, str(req.bootstrap_host).strip("[]")
         handoff = Import(side, _request(req, (host, req.bootstrap_port), is_rebootstrap))
         req.kvferry_handoff = entry.kv_receiver.handoff = handoff
-        if body:
+        if is_rebootstrap:
+            body = _recompute_body(req, queue.scheduler)
             recompute.ask(handoff, host, body, side.settings.max_hold_s)
     return entry
 
 
-def _any_prefill_rank(side: Side, original: Call, queue: Any, req: Any) -> int:
-    return 0
+def _any_prefill_rank(original: Call, queue: Any, req: Any) -> Any:
+    return 0 if isinstance(queue.kv_manager, Manager) else original(queue, req)
 
 
-def _release(side: Side, original: Call, retirer: Any, req: Any, **options: Any) -> None:
+def _release(original: Call, retirer: Any, req: Any, **options: Any) -> None:
     """Every way in which a request ends comes by here, and not all of them tell the backend."""
     handoff: Handoff | None = req.__dict__.pop("kvferry_handoff", None)
     if handoff is not None:
@@ -385,10 +383,10 @@ _HOOKS: dict[str, Call] = {
     "sglang.srt.disaggregation.utils.get_kv_class": _get_kv_class,
     f"{_PREFILL}._init_kv_manager": _init_kv_manager,
     f"{_DECODE}._init_kv_manager": _init_kv_manager,
-    f"{_PREFILL}.create_sender": _with_side(_create_sender),
-    f"{_DECODE}._create_receiver_and_enqueue": _with_side(_create_receiver),
-    f"{_DECODE}._resolve_prefill_dp_rank": _with_side(_any_prefill_rank),
-    f"{_RETIRER}.release": _with_side(_release),
+    f"{_PREFILL}.create_sender": _create_sender,
+    f"{_DECODE}._create_receiver_and_enqueue": _create_receiver,
+    f"{_DECODE}._resolve_prefill_dp_rank": _any_prefill_rank,
+    f"{_RETIRER}.release": _release,
     f"{_SCHEDULER}.run_batch": _with_side(_run_batch),
     f"{_SCHEDULER}.process_batch_result": _with_side(_step),
     f"{_SCHEDULER}.record_weight_version_change": _with_side(_name_weights),

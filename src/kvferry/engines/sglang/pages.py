@@ -35,7 +35,8 @@ class Memory:
 
 class Pages:
     def __init__(self, args: Any, memory: Memory, place: Place) -> None:
-        self._page_tokens, self._memory = args.page_size, memory
+        self._page_tokens: int = args.page_size
+        self._memory = memory
         self._layers: dict[str, Any] = {}
         self._cuts: dict[str, Cuts] = {}
         self._groups: list[list[str]] = []

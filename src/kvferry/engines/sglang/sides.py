@@ -48,7 +48,9 @@ class Side:
         self.lobbies = Lobbies(secret, None if is_prefill else settings.prefill_hosts)
         self._host = settings.host or ("127.0.0.1" if secret.loopback_only else seat.own_ip())
         self._ends: list[Any] = [self.lobbies]
-        own = self._open_sender(seat) if is_prefill else self._open_receiver()
+        own = self._open_sender(seat) if is_prefill else None
+        if not is_prefill:
+            self._open_receiver()
         seeds, senders = zip(*seat.gather((new_id(), own)), strict=True)
         self._seed, self._count = seeds[0].encode(), itertools.count()
         self._senders: tuple[Endpoint, ...] = senders if is_prefill else ()
