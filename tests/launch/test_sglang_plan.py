@@ -45,6 +45,7 @@ def test_engines_that_share_gpus_get_equal_parts_of_them():
         (["--disaggregation-mode", "null"], {}, "use --prefill and --decode"),
         (["--model-path=m"], {}, "name the model before"),
         ([], {"capture": 1}, "--capture needs vLLM"),
+        ([], {"trusted_network": True}, "only shm and tcp"),
         ([], {"env": {"KVFERRY_SGLANG": "[]"}}, "must be a JSON object"),
     ],
 )

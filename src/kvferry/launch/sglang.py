@@ -30,6 +30,7 @@ _ON_CPU = {
     "--attention-backend": "torch_native",
     "--sampling-backend": "pytorch",
     "--disable-overlap-schedule": None,
+    "--sleep-on-idle": None,  # Or each scheduler spins on a core that the others need.
     "--max-total-tokens": "16384",
 }
 _DECODE_ON_CPU = {"--disaggregation-decode-retraction-backup": "cpu_tensor"}
@@ -51,6 +52,8 @@ class SglangPlan(EnginePlan):
 def plan_sglang(options: Options, machine: Machine, env: Mapping[str, str]) -> list[EnginePlan]:
     if options.capture:
         raise ConfigError("--capture needs vLLM: SGLang engines offer no hidden states")
+    if options.trusted_network:
+        raise ConfigError("--trusted-network needs vLLM: SGLang engines use only shm and tcp")
     user = EngineFlags(options.engine_flags, SGLANG)
     members = [(role, index) for role, count in options.counts.items() for index in range(count)]
     ranks = user.count("--tp-size") * user.count("--pp-size") * user.count("--dp-size")
@@ -85,8 +88,6 @@ def _flags(options: Options, role: Role, place: Place, user: EngineFlags) -> lis
 def _settings(options: Options, env: Mapping[str, str]) -> dict[str, str]:
     """The plugin's. Those of the user win."""
     ours: dict[str, object] = {"transport": options.transport, "host": ENGINE_HOST}
-    if options.trusted_network:
-        ours["trusted_network"] = True
     try:
         return {_SETTINGS: json.dumps(ours | json.loads(env.get(_SETTINGS) or "{}"))}
     except (ValueError, TypeError):

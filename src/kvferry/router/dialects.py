@@ -47,6 +47,9 @@ class Dialect:
         """Whether an engine gave the request up, which vLLM reports with status 200."""
         return False
 
+    def abort_cause(self, data: bytes) -> str:
+        return "it aborted the request"
+
     def has_error(self, data: bytes) -> bool:
         return False
 

@@ -15,7 +15,6 @@ from kvferry.router.usage import Counts
 _STREAM_END_S = 0.1
 _MAX_HELD_BYTES = 256 << 20
 _LOGGED_BYTES = 600
-_ABORTED = "it aborted the request"
 _REPLY_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate", "X-Request-Id")
 
 
@@ -68,14 +67,14 @@ class Reply:
         if self.status != 200 and not self.refused:
             raise LegFailed(f"it answered {self.status}: {self.head[:_LOGGED_BYTES]!r}")
         if not self.streamed and not self.refused and self._dialect.is_aborted(self.head):
-            raise LegFailed(_ABORTED)
+            raise LegFailed(self._dialect.abort_cause(self.head))
 
     async def read_events(self) -> bytes:
         """The next whole events. Where a stream has a last event, its bare end is a failure."""
         while data := await self._read():
             if whole := self._splitter.feed(data):
                 if self._dialect.is_aborted(whole):
-                    raise LegFailed(_ABORTED)
+                    raise LegFailed(self._dialect.abort_cause(whole))
                 return self._counts.put_into(whole) if self._counts else whole
         if self._dialect.has_last_event:
             raise LegFailed("its stream ended early")

@@ -1,5 +1,6 @@
 """Whether a generation is for SGLang engines, and its way to them."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +20,17 @@ from kvferry.router.sight import Record
 from kvferry.router.trip import Trip
 
 _ROUTING_HEADERS = ("x-override-", "x-data-parallel-rank")  # They would win over our fields.
+_FAILURE = re.compile(rb'"error": ?\{"code": ?"server_error", ?"message": ?"(.{0,500})')
+
+
+class _Responses(Responses):
+    """SGLang reports a failed handoff as a response that has failed, with status 200."""
+
+    def is_aborted(self, data: bytes) -> bool:
+        return b'"server_error"' in data and _FAILURE.search(data) is not None
+
+    def abort_cause(self, data: bytes) -> str:
+        return f"its response failed: {_FAILURE.findall(data)[0]!r}"
 
 
 def has_pair(pool: Pool, model: str | None) -> bool:
@@ -34,6 +46,8 @@ async def serve(
         raise ApiError(400, "unsupported", f"SGLang cannot serve {what} across a handoff.")
     headers = call.headers.items()
     call = replace(call, headers={n: v for n, v in headers if not n.startswith(_ROUTING_HEADERS)})
+    if isinstance(call.dialect, Responses):
+        call = replace(call, dialect=_Responses())
     prompts = split(body, call.dialect)
     if len(prompts) > 1 or len(prompts[0]) > 1:
         return await Fan(fleet, request, call, prompts, record).run()
