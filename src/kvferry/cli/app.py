@@ -19,7 +19,7 @@ from kvferry.cli.router import Resume, router
 from kvferry.cli.status import show_status
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
-from kvferry.transport import TRANSPORT_CHOICES
+from kvferry.transport import TRANSPORT_CHOICES, read_choice
 
 app = typer.Typer(
     help="Disaggregated LLM serving: prefill and decode on separate engines.",
@@ -101,7 +101,10 @@ def up(
 
     kvferry up Qwen/Qwen3-0.6B --decode 2 -- --max-model-len 4096
     """
-    _check_choice("--transport", transport, TRANSPORT_CHOICES)
+    try:
+        read_choice(transport)
+    except ConfigError as error:
+        raise typer.BadParameter(str(error), param_hint="--transport") from None
     _check_choice("--engine", engine, launch.ENGINES)
     logging.basicConfig(level=logging.WARNING, format="router: %(message)s")
     serves = bool(prefill or decode or not capture)

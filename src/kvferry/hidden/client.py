@@ -19,7 +19,7 @@ from kvferry.hidden.sample import Sample
 from kvferry.protocol.capture import CAPTURE, Handle, Source, pack_tokens, unpack_tokens
 from kvferry.transfer import Canceller, arguments
 from kvferry.transfer.secret import load_secret
-from kvferry.transport import candidates
+from kvferry.transport import read_choice
 
 T = TypeVar("T")
 
@@ -47,13 +47,15 @@ class HiddenStateClient:
         secret: str | bytes | None = None,
         api_key: str | None = None,
         transport: str = "auto",
+        trusted_network: bool = False,
         timeout_s: float = 300,
     ) -> None:
         key = api_key or os.environ.get("KVFERRY_API_KEY")
         self._server = None if url is None else Server(url, key)
         load_secret(secret)
-        candidates(transport)
+        read_choice(transport)
         self._model, self._secret, self._transport = model, secret, transport
+        self._trusted_network = trusted_network
         self._timeout_s = arguments.check_seconds("timeout_s", timeout_s, ConfigError)
         self.source: Source | None = None
         self._info: Info | None = None
@@ -134,7 +136,7 @@ class HiddenStateClient:
         with self._lock:
             self._check_open()
             if self._puller is None:
-                self._puller = Puller(self._secret, self._transport)
+                self._puller = Puller(self._secret, self._transport, self._trusted_network)
                 weakref.finalize(self, _close_later, self._puller).atexit = False
             return self._puller
 

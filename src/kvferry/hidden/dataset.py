@@ -55,6 +55,7 @@ class HiddenStateDataset(IterableDataset):  # type: ignore[misc]
         secret: str | None = None,
         api_key: str | None = None,
         transport: str = "auto",
+        trusted_network: bool = False,
         timeout_s: float = 300,
     ) -> None:
         if not 1 <= prefetch <= MAX_PREFETCH:
@@ -74,6 +75,7 @@ class HiddenStateDataset(IterableDataset):  # type: ignore[misc]
             secret=secret,
             api_key=api_key,
             transport=transport,
+            trusted_network=trusted_network,
             timeout_s=timeout_s,
         )
         try:

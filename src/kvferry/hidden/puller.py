@@ -22,10 +22,12 @@ _LASTING = (Failure.VERSION, Failure.LAYOUT, Failure.TRANSPORT)
 class Puller:
     """It belongs to one process."""
 
-    def __init__(self, secret: str | bytes | None, transport: str) -> None:
+    def __init__(self, secret: str | bytes | None, transport: str, trusted_network: bool) -> None:
         self.pid = os.getpid()
         self._signer, self._canceller = load_secret(secret).signer, Canceller(secret)
-        self._new_receiver = partial(Receiver, secret=secret, transport=transport)
+        self._new_receiver = partial(
+            Receiver, secret=secret, transport=transport, trusted_network=trusted_network
+        )
         self._arenas: dict[tuple[Source, int], Arena] = {}
         self._lock = threading.Lock()
         self._closed = False
@@ -42,6 +44,9 @@ class Puller:
                 self.release(handle)
                 raise ConfigError(f"cannot pull from this engine: {error}") from None
             raise Passing(f"the pull failed: {error}") from None
+        except ConfigError:  # The transport cannot be opened here.
+            self.release(handle)
+            raise
 
     def release(self, handle: Handle) -> None:
         self._canceller.cancel(handle.ticket)
@@ -65,9 +70,9 @@ class Puller:
             binding = source.binding(digest_tokens(tokens))
             pull = room.receiver.pull(handle.ticket, room.blocks, binding=binding, **options)
         try:
-            pull.result()
+            pull.outcome()
         finally:
-            if not pull.done():  # Ctrl-C. The room may go only when nothing writes it.
+            if not pull.done():  # Ctrl-C, or quarantine. The room goes only when it is quiet.
+                pull.add_done_callback(lambda _: room)
                 pull.cancel()
-                pull.exception()
         return Sample(torch.from_numpy(ids), room.rows, source.layer_ids)

@@ -21,6 +21,7 @@ Name = Annotated[str, msgspec.Meta(max_length=64)]
 Nonce = Annotated[bytes, msgspec.Meta(min_length=16, max_length=64)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Span = Annotated[float, msgspec.Meta(gt=0)]
+Word = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 Details = dict[str, Any]  # a transport's own
 
 
@@ -87,6 +88,38 @@ class Segment(_Message, frozen=True, omit_defaults=True):
     # Some layers may go ahead of the rest. Until the rest have come, `stop` stays the same.
     only: tuple[Count, ...] = ()
     without: tuple[Count, ...] = ()  # those that went ahead
+    inline: bool = False  # The transport cannot reach these bytes, so they follow as on `tcp`.
+
+
+class Sources(_Message, frozen=True):
+    """Where a segment's pieces lie at the sender, for a one-sided read: its plan's two arrays."""
+
+    spans: bytes
+    blocks: bytes
+
+
+class Taken(_Message, frozen=True):
+    """A one-sided read goes on, or has read `all` of its segment."""
+
+    all: bool
+
+
+class Turn(_Message, frozen=True):
+    """This end holds its collective group for the segment."""
+
+
+class Sealed(_Message, frozen=True):
+    """The seal of a segment whose bytes did not come as a stream."""
+
+    pieces: Word
+    checksum: Word
+
+
+class Entries(_Message, frozen=True):
+    """What is new in one end's store while a collective group forms."""
+
+    entries: dict[str, bytes]
+    last: bool
 
 
 class Refusal(_Message, frozen=True):
@@ -159,13 +192,14 @@ class Card(_Message, frozen=True):
     membership: Membership | None = None  # only with fault tolerance
     stages: Annotated[int, msgspec.Meta(ge=1)] = 1
     layouts: tuple[bytes, ...] = ()  # one rank's of each stage, in a connection's first card
+    quarantine_full: bool = False  # failed pulls may still write too many of its blocks
 
 
 # Never answered. If one is lost, the lease does its work.
 Notice = Renew | Release | Cancel | Settle
-Message = (
-    Challenge | Hello | Welcome | Use | Read | Opened | Segment | Refusal | Notice | Probe | Card
-)
+_Setup = Challenge | Hello | Welcome | Use
+_OfTransports = Sources | Taken | Turn | Sealed | Entries
+Message = _Setup | Read | Opened | Segment | Refusal | Notice | Probe | Card | _OfTransports
 
 M = TypeVar("M", bound=Message)
 

@@ -2,7 +2,8 @@
 
 A reader ends exactly once, by `Finish`, and never while a connection may write its blocks: an
 abort or a time-out during the read only asks for an `Interrupt`, and the end comes with
-`on_quiet`. The first failure stands, even if the read goes on to succeed.
+`on_quiet`. The first failure stands, even if the read goes on to succeed. If a transport cannot
+stop its writes, `Quarantine` tells of the failure early, and the end still waits for `on_quiet`.
 """
 
 import math
@@ -68,12 +69,19 @@ class Finish(msgspec.Struct, frozen=True):
     error: TransferError | None
 
 
+class Quarantine(msgspec.Struct, frozen=True):
+    """The reader has failed, and nobody can say when its blocks will be quiet."""
+
+    reader: str
+    error: TransferError
+
+
 class Tell(msgspec.Struct, frozen=True):
     sender: Endpoint
     notice: Notice
 
 
-Action = Dispatch | Interrupt | Finish | Tell
+Action = Dispatch | Interrupt | Finish | Quarantine | Tell
 
 
 class Want(msgspec.Struct, frozen=True):
@@ -188,6 +196,15 @@ class ReaderTable:
         reader.error = reader.error or error
         self._move(reader, Event.QUIET)
 
+    def on_unsettled(self, id: str, error: TransferError) -> None:
+        """The connection has given up, but what it began may still write."""
+        reader = self._readers[id]
+        reader.error = reader.error or error
+        reader.deadline_s = reader.renew_at_s = math.inf
+        self._move(reader, Event.FAIL)
+        self._release(reader)  # The sender's blocks need not wait for ours.
+        self._ends.append(Quarantine(id, reader.error))
+
     def close(self) -> None:
         for id in list(self._readers):
             self.fail(id, TransferError(Failure.CANCELLED, "the receiver is closing"))
@@ -227,7 +244,10 @@ class ReaderTable:
         error, want = reader.error, reader.want
         unfit = error is not None and error.code in (Failure.LENGTH, Failure.LAYOUT)
         if not (unfit and want is not None and want.keep_if_unfit):
-            claim = reader.ticket.handoff, reader.binding
-            release = Release(*claim, reader.id, error is None, *reader.part)
-            self._actions.append(Tell(reader.sender, release))
+            self._release(reader)
         self._ends.append(Finish(reader.id, error))
+
+    def _release(self, reader: _Reader) -> None:
+        claim = reader.ticket.handoff, reader.binding
+        release = Release(*claim, reader.id, reader.error is None, *reader.part)
+        self._actions.append(Tell(reader.sender, release))

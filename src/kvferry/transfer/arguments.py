@@ -2,8 +2,11 @@
 
 import numpy as np
 
-from kvferry.errors import KVFerryError, UsageError
+from kvferry.errors import ConfigError, KVFerryError, UsageError
+from kvferry.layout import Cache
 from kvferry.protocol.messages import MAX_BINDING_BYTES
+from kvferry.transfer.secret import Secret
+from kvferry.transport import Site
 
 LEASE_S = 30.0
 MAX_HOLD_S = 300.0
@@ -14,6 +17,14 @@ _MAX_SECONDS = 7 * 24 * 3600
 _MAX_COUNT = 2**30
 _INTEGERS = (int, np.integer)
 _NUMBERS = (float, int, np.floating, np.integer)
+
+
+def site(cache: Cache, host: object, secret: Secret, trusted_network: object) -> Site:
+    if not isinstance(trusted_network, bool):  # Text such as "false" would open ports.
+        raise ConfigError(f"trusted_network must be True or False, not {trusted_network!r:.80}")
+    if not isinstance(host, str) or not host:
+        raise ConfigError(f"host must be a name or an address, not {host!r:.80}")
+    return Site(cache.views, host, secret.loopback_only, trusted_network)
 
 
 def check_binding(binding: object) -> bytes:

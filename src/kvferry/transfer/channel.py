@@ -37,6 +37,9 @@ class Channel:
         for option in _OPTIONS:
             sock.setsockopt(*option)
 
+    def renew_deadline(self) -> None:
+        self._deadline_s = time.monotonic() + HANDSHAKE_S
+
     def allow_large_frames(self) -> None:
         self._parser.limit_bytes = frames.MAX_FRAME_BYTES
 

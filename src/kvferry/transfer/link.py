@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from kvferry.errors import Failure, TransferError
@@ -12,7 +12,7 @@ from kvferry.protocol.tickets import Endpoint
 from kvferry.transfer.channel import HANDSHAKE_S, Channel
 from kvferry.transfer.routes import Route
 from kvferry.transfer.secret import VARIABLE, Secret
-from kvferry.transport import TRANSPORTS, Wire
+from kvferry.transport import Transports, Wire
 
 _SLOW_ANSWER_S = 0.05
 
@@ -25,7 +25,7 @@ class Link:
         sender: Endpoint,
         secret: Secret,
         route_to: Callable[[bytes], Route] | None = None,
-        transports: Sequence[str] = (),
+        transports: Transports | None = None,
     ) -> None:
         self.sender = sender
         self.channel: Channel | None = None
@@ -33,9 +33,13 @@ class Link:
         self.route: Route | None = None
         self.transport = ""
         self._secret, self._route_to, self._transports = secret, route_to, transports
+        self._order: tuple[str, ...] = ()
 
     @property
     def is_open(self) -> bool:
+        """Not if a transport has been shunned or forgiven since the link chose its own."""
+        if self._transports is not None and self._transports.order(self.sender) != self._order:
+            return False
         return self.channel is not None and not self.channel.has_hung_up()
 
     def open(self) -> None:
@@ -77,7 +81,23 @@ class Link:
         if channel is not None:
             channel.close()
 
+    def blame_transport(self, why: TransferError) -> None:
+        """A read has failed though the sender is there, so the next had better go another way."""
+        if self._transports is not None:
+            self._transports.shun(self.sender, self.transport, why)
+
     def _dial(self) -> None:
+        if self._transports is None:
+            self._greet().trust()
+            return
+        self._order, problems = self._transports.order(self.sender), []
+        for name in self._order:
+            if (problem := self._try(self._transports, name)) is None:
+                return
+            problems.append(f"{name}: {problem}")
+        raise TransferError(Failure.TRANSPORT, f"none reaches {self.sender}; {'; '.join(problems)}")
+
+    def _greet(self) -> Channel:
         address, key = (self.sender.host, self.sender.port), self._secret.key
         channel = self.channel = Channel(socket.create_connection(address, HANDSHAKE_S))
         asked = channel.expect(Challenge)
@@ -88,30 +108,37 @@ class Link:
         handshake.check_welcome(key, asked, answer, welcome, self.sender.epoch)
         if self._route_to is not None:
             self.route = self._route_to(welcome.layout)
-            self._choose_transport(channel)
+        return channel
+
+    def _try(self, transports: Transports, name: str) -> OSError | None:
+        channel, transport = self.channel or self._greet(), transports.opened[name]
+        try:
+            self.wire = transport.dial(channel.socket, partial(_ask, channel, name))
+        except _Declined as error:
+            return error
+        except OSError as error:
+            if isinstance(error, ConnectionError | TimeoutError) and name == self._order[-1]:
+                raise
+            self.close()  # The sender may take the transport for agreed.
+            transports.shun(self.sender, name, error)
+            self._order = transports.order(self.sender)
+            return error
+        self.transport = name
         channel.trust()
         channel.wake_every(_SLOW_ANSWER_S)
+        return None
 
-    def _choose_transport(self, channel: Channel) -> None:
-        problems = []
-        for name in self._transports:
-            try:
-                self.wire = TRANSPORTS[name].dial(channel.socket, partial(_ask, channel, name))
-            except (ConnectionError, TimeoutError):
-                raise
-            except OSError as error:
-                problems.append(f"{name}: {error}")
-            else:
-                self.transport = name
-                return
-        raise TransferError(Failure.TRANSPORT, f"none reaches {self.sender}; {'; '.join(problems)}")
+
+class _Declined(OSError):
+    """The sender will not use this transport, and waits for another proposal."""
 
 
 def _ask(channel: Channel, transport: str, details: Details) -> Details:
+    channel.renew_deadline()
     channel.send(Use(transport, details))
     try:
         return channel.expect(Use).details
     except TransferError as error:
         if error.code is Failure.TRANSPORT:
-            raise OSError(error.detail) from None
+            raise _Declined(error.detail) from None
         raise

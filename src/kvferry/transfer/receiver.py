@@ -1,9 +1,11 @@
 """`Receiver`: pulls offers into its own blocks."""
 
+import contextlib
 import operator
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from concurrent import futures
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -15,7 +17,7 @@ from kvferry.errors import ConfigError, Failure, TransferError, UsageError
 from kvferry.layout import Blocks, Cache, Cuts, Place
 from kvferry.layout.matching import check_covered
 from kvferry.protocol.ids import new_id
-from kvferry.protocol.readers import Action, Dispatch, Finish, ReaderTable, Tell, Want
+from kvferry.protocol.readers import Action, Dispatch, Finish, Quarantine, ReaderTable, Tell, Want
 from kvferry.protocol.tickets import Endpoint, Ticket
 from kvferry.transfer import arguments, lifetime
 from kvferry.transfer.canceller import Courier
@@ -28,7 +30,7 @@ from kvferry.transfer.quiet import Quiet
 from kvferry.transfer.reading import Reading
 from kvferry.transfer.routes import Converting, Route, Whole, count_blocks
 from kvferry.transfer.secret import load_secret
-from kvferry.transport import candidates
+from kvferry.transport import Transports
 
 LINKS_PER_SENDER = 4
 
@@ -40,10 +42,16 @@ class Pulled(msgspec.Struct, frozen=True):
 
 
 class Pull(Quiet[Pulled]):
-    """Done means quiet: in success or failure, nothing writes the blocks any more."""
+    """Done means quiet: in success or failure, nothing writes the blocks any more.
+
+    Some transports cannot stop a read from a frozen sender. Then `quarantined` gets the error as
+    its result, so that the caller can go on without these blocks. The pull is done only later.
+    """
 
     def __init__(self, receiver: "Receiver") -> None:
         super().__init__()
+        self.quarantined: futures.Future[TransferError] = Quiet()
+        self._is_quarantined = False
         self._receiver = receiver
         self._parts: list[_Part] = []
         self._open_parts = 0
@@ -70,6 +78,14 @@ class Pull(Quiet[Pulled]):
         with receiver._driver as now_s:
             receiver._check_unused(checked)
             receiver._begin(self, checked, want, now_s, opened)
+
+    def outcome(self) -> Pulled:
+        """Like `result`, but a quarantined pull raises its error at once, before it is `done`."""
+        ends: list[futures.Future[Any]] = [self, self.quarantined]
+        futures.wait(ends, return_when=futures.FIRST_COMPLETED)
+        if not self.done():
+            raise self.quarantined.result()
+        return self.result()
 
     def cancel(self) -> bool:
         """Give up. The pull then fails as `cancelled`, once it is quiet; so this returns False."""
@@ -103,16 +119,20 @@ class Receiver:
         device: str | None = None,
         cuts: Mapping[str, Cuts] | None = None,
         place: Place | None = None,
+        trusted_network: bool = False,
+        host: str = "127.0.0.1",
     ) -> None:
         self._cache = Cache(layers, groups, traits, cuts, place)
         self._memory = memory_of(self._cache, device)
         self._cache.check_writable()
         self._secret = load_secret(secret)
         self._rank = arguments.check_count("rank", rank)
-        link_to = partial(
-            Link, secret=self._secret, route_to=self._route_to, transports=candidates(transport)
-        )
         self._table = ReaderTable(arguments.check_seconds("max_hold_s", max_hold_s, ConfigError))
+        site = arguments.site(self._cache, host, self._secret, trusted_network)
+        self._transports = Transports(transport, site, is_sender=False)
+        link_to = partial(
+            Link, secret=self._secret, route_to=self._route_to, transports=self._transports
+        )
         self._closed = False
         self._parts: dict[str, _Part] = {}
         self._in_use: list[set[int]] = [set() for _ in self._cache.groups]
@@ -157,8 +177,11 @@ class Receiver:
             pulls = [part.pull for part in self._parts.values()]
             self._table.close()
         for pull in pulls:
-            pull.exception()
+            with contextlib.suppress(TransferError):
+                pull.outcome()
         self._lanes.close()
+        self._transports.close()  # which ends what is quarantined
+        futures.wait(pulls)
         self._driver.close()
         self._courier.close()
         self._lookout.close()
@@ -279,6 +302,14 @@ class Receiver:
         on_wait = partial(self._lanes.widen, link.sender)
         failure = reading.finish(self._memory, part.pull._blocks, part.pull._fences, on_wait)
         self._lane.link = link
+        if reading.quiet is None or failure is None:
+            self._on_quiet(part, failure)
+            return
+        with self._driver:
+            self._table.on_unsettled(part.id, failure)
+        reading.quiet.add_done_callback(lambda _: self._on_quiet(part, failure))
+
+    def _on_quiet(self, part: _Part, failure: TransferError | None) -> None:
         with self._driver:
             self._table.on_quiet(part.id, failure)
 
@@ -288,12 +319,20 @@ class Receiver:
         if isinstance(action, Finish):
             return self._finish(self._parts.pop(action.reader).pull, action.error)
         part = self._parts[action.reader]
+        if isinstance(action, Quarantine):
+            was, part.pull._is_quarantined = part.pull._is_quarantined, True
+            part.pull._error = error = part.pull._error or action.error
+            return None if was else partial(self._quarantine, part.pull, error)
         if isinstance(action, Dispatch):
             part.reading = None  # of an earlier try
             return partial(self._dispatch, part, action.sender)
         assert part.reading is not None
         part.reading.interrupt()
         return None
+
+    def _quarantine(self, pull: Pull, error: TransferError) -> None:
+        self._fail(pull, error)
+        pull.quarantined.set_result(error)
 
     def _tell(self, tell: Tell) -> None:
         # A lane that has just read from this sender has a free connection to it at hand.
@@ -328,4 +367,4 @@ class Receiver:
             except TransferError as error:
                 pull.set_exception(error)
                 return
-        pull.set_result(Pulled(size_bytes, seconds, readings[0].link.transport))
+        pull.set_result(Pulled(size_bytes, seconds, readings[0].transport))

@@ -24,6 +24,7 @@ from kvferry.transfer.quiet import Quiet
 from kvferry.transfer.secret import VARIABLE, Secret, load_secret
 from kvferry.transfer.session import Session, Source, Store
 from kvferry.transfer.spill import Spiller, copy_out
+from kvferry.transport import Transports
 
 
 class Offer:
@@ -93,6 +94,8 @@ class Sender:
         place: Place | None = None,
         spill_bytes: int = 0,
         spill_after_s: float = arguments.SPILL_AFTER_S,
+        transport: str = "auto",
+        trusted_network: bool = False,
     ) -> None:
         self._cache = Cache(layers, groups, traits, cuts, place)
         self._memory = memory_of(self._cache, device)
@@ -114,6 +117,12 @@ class Sender:
             advertised_port or self._listener.port,
             new_id(),
         )
+        try:
+            site = arguments.site(self._cache, self.endpoint.host, self._secret, trusted_network)
+            self._transports = Transports(transport, site, is_sender=True)
+        except BaseException:
+            self._listener.close()
+            raise
         self._drained = threading.Event()
         self._table: OfferTable[Offer, Session] = OfferTable(self._lease_s, max_hold_s)
         self._driver = Driver(self._table, self._act, "kvferry-leases")
@@ -124,6 +133,8 @@ class Sender:
             stall_s=self._lease_s,
             table=self._table,
             driver=self._driver,
+            transports=self._transports,
+            store=self._store,
         )
         self._spiller = Spiller(spill_bytes, spill_after_s, self._spill) if spill_bytes else None
         lifetime.opened(self)
@@ -170,6 +181,7 @@ class Sender:
         if self._spiller is not None:
             self._spiller.close()
         self._listener.close()
+        self._transports.close()
         self._driver.close()
         lifetime.closed(self)
 

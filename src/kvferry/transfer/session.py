@@ -7,10 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from kvferry.errors import Failure, TransferError
 from kvferry.layout import Cache
 from kvferry.protocol import frames, handshake
-from kvferry.protocol.messages import Hello, Notice, Opened, Read, Refusal, Use
+from kvferry.protocol.messages import Details, Hello, Notice, Opened, Read, Refusal, Use
 from kvferry.protocol.offer_terms import Found, Refuse, Serve
 from kvferry.protocol.offers import OfferTable
 from kvferry.protocol.proof import seed
@@ -18,7 +20,8 @@ from kvferry.transfer.channel import Channel
 from kvferry.transfer.driver import Driver
 from kvferry.transfer.memory import Memory
 from kvferry.transfer.routes import Route, Selected, Whole
-from kvferry.transport import TRANSPORTS, Flow, Wire
+from kvferry.transport import Flow, Transports, Wire
+from kvferry.transport.stream import Stream
 
 _HANG_UP_CHECK_S = 0.25
 _KEPT_ROUTES = 32
@@ -47,6 +50,8 @@ class Source:
     stall_s: float
     table: "OfferTable[Any, Session]"
     driver: Driver[Any]
+    transports: Transports
+    store: Store  # the one that the transports know
 
 
 class Session:
@@ -88,18 +93,27 @@ class Session:
             with self._source.driver as now_s:
                 self._source.table.on_notice(message, now_s)
         elif isinstance(message, Use) and self._wire is None:
-            self._channel.send(self._agree(message))
+            self._agree(message)
         else:
             raise TransferError(Failure.PROTOCOL, f"unexpected {type(message).__name__}")
 
-    def _agree(self, use: Use) -> Use | Refusal:
-        if (transport := TRANSPORTS.get(use.transport)) is None:
-            return Refusal(Failure.TRANSPORT.value, "the sender does not have it")
+    def _agree(self, use: Use) -> None:
+        name, transports, answered = use.transport, self._source.transports, False
+
+        def answer(details: Details) -> None:
+            nonlocal answered
+            answered = True
+            self._channel.send(Use(name, details))
+
         try:
-            self._wire, details = transport.accept(self._channel.socket, use.details)
+            if name not in transports.opened:
+                why = transports.absent.get(name, "it is not installed")
+                raise OSError(f"the sender does not have it: {why}")
+            self._wire = transports.opened[name].accept(self._channel.socket, use.details, answer)
         except OSError as error:
-            return Refusal.of(TransferError(Failure.TRANSPORT, str(error)))
-        return Use(use.transport, details)
+            if answered:  # What the receiver says next is anyone's guess.
+                raise
+            self._channel.send(Refusal.of(TransferError(Failure.TRANSPORT, str(error))))
 
     def _serve(self, read: Read) -> None:
         source = self._source
@@ -124,7 +138,10 @@ class Session:
         store, segment, before = order.offer._store, order.segment, order.before
         plan = store.route(read.select).plan(read, before, segment, order.blocks, before)
         after = (*order.offer._fences, *order.offer._layer_fences)
-        store.memory.send(self._wire, frames.encode(segment), plan, self._flow, after)
+        wire = self._wire
+        if wire.in_place and store is not self._source.store:
+            wire, segment = Stream(self._channel.socket), replace(segment, inline=True)
+        store.memory.send(wire, frames.encode(segment), plan, self._flow, after)
 
     def _next_order(self) -> _Order:
         """The table always answers: at the latest when the read's wait is over, or at closing."""

@@ -113,6 +113,8 @@ def _shaped_like(view: View, data: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]
 class _Sink:
     """A wire that ends in memory. So a device's blocks come by the way that they always take."""
 
+    in_place = False
+
     def __init__(self, size_bytes: int) -> None:
         self.data = np.empty(size_bytes, np.uint8)
         self._filled = 0

@@ -1,15 +1,26 @@
 """What a transport must do. It is set up over a connection whose ends have proved the secret."""
 
+import errno
 import socket
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
-from typing import Protocol
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 from kvferry.layout import Plan
+from kvferry.layout.views import View
 from kvferry.protocol.messages import Details
 from kvferry.protocol.proof import Seal
+from kvferry.transport import _native
 
 _STOP, _WARM, _SEED, _PIECES, _CHECKSUM, _PARTIAL = range(6)
+_SEED_STEP = 0x9E3779B1  # as in native/plan.h
+_ALL_BITS = 2**32 - 1
+
+Ask = Callable[[Details], Details]
+Answer = Callable[[Details], None]
 
 
 class Flow:
@@ -34,14 +45,45 @@ class Flow:
     def seal(self) -> Seal:
         return Seal(self.words[_PIECES], self.words[_CHECKSUM])
 
+    def raise_if_stopped(self) -> None:
+        if self.stopped:
+            raise OSError(errno.ECANCELED, "the read was stopped")
+
+    def next_seeds(self) -> tuple[int, int]:
+        """The next piece's seed, and the step to each one after it, modulo 2**32."""
+        return self.words[_SEED] + self.words[_PIECES] * _SEED_STEP & _ALL_BITS, _SEED_STEP
+
+    def add_sums(self, sums: bytes) -> None:
+        """Count pieces that were summed elsewhere. Each has given four bytes."""
+        self.words[_CHECKSUM] = crc32c_from(self.words[_CHECKSUM], sums)
+        self.words[_PIECES] += len(sums) // 4
+
+
+def crc32c_from(state: int, data: bytes) -> int:
+    """The raw register after `data`, without the inversions of a finished CRC."""
+    return _native.crc32c(_native.kernels()[0], data, state ^ _ALL_BITS) ^ _ALL_BITS
+
+
+class Unsettled(Exception):
+    """A receive has failed of `cause`, and may go on writing until `quiet` is done."""
+
+    def __init__(self, cause: Exception, quiet: Future[None]) -> None:
+        super().__init__(cause)
+        self.cause, self.quiet = cause, quiet
+
 
 class Wire(Protocol):
     """One connection's data path, used by one thread.
 
-    A call returns or raises only when nothing touches the plan's memory any more. It raises
-    OSError soon after its flow is stopped and its socket shut down; the wire is then useless.
-    A segment may take several calls, of which the last has `seal` set.
+    A call returns or raises only when nothing writes the plan's memory any more, unless it raises
+    Unsettled. It raises soon after its flow is stopped and its socket shut down; the wire is then
+    useless.
+
+    A wire that is `in_place` gets each segment in one call, with the cache's own addresses on
+    whatever device. Others get host memory, perhaps in several calls, of which the last has `seal`.
     """
+
+    in_place: bool
 
     def send(self, head: bytes, plan: Plan, flow: Flow, seal: bool) -> None:
         """Put `head` on the connection, then send the pieces."""
@@ -52,10 +94,49 @@ class Wire(Protocol):
     def close(self) -> None: ...
 
 
-class Transport(Protocol):
-    """Either method raises OSError if the transport cannot join these two processes."""
+@dataclass(frozen=True)
+class Site:
+    """The Sender or Receiver for which a transport is opened."""
 
-    def dial(self, sock: socket.socket, ask: Callable[[Details], Details]) -> Wire:
+    views: list[View]
+    host: str  # this end's own address
+    loopback_only: bool  # no secret has been set
+    trusted_network: bool
+
+    @property
+    def device(self) -> str:
+        return self.views[0].device
+
+    def check_may_listen_everywhere(self, who: str) -> None:
+        if self.loopback_only and not self.trusted_network:
+            raise OSError(f"{who} listens beyond loopback, so it needs trusted_network or a secret")
+
+
+class Transport(ABC):
+    """Opened once for each Sender and Receiver, and used by many threads.
+
+    Opening, `dial` and `accept` raise OSError, with the remedy, if it cannot serve.
+    """
+
+    # Whether it listens on ports of its own, which the secret does not guard.
+    opens_ports: ClassVar[bool] = True
+    variants: ClassVar[tuple[str, ...]] = ()  # chosen as `name:variant`
+
+    def __init__(self, site: Site, variant: str = "") -> None:
+        self.site = site
+
+    @classmethod
+    @abstractmethod
+    def preference(cls, site: Site) -> int | None:
+        """`auto` tries the lowest first: `shm` has 50 and `tcp` 100. None keeps it out."""
+
+    @abstractmethod
+    def dial(self, sock: socket.socket, ask: Ask) -> Wire:
         """The receiver's part. `ask` takes details to the sender's `accept`, and returns its."""
 
-    def accept(self, sock: socket.socket, details: Details) -> tuple[Wire, Details]: ...
+    @abstractmethod
+    def accept(self, sock: socket.socket, details: Details, answer: Answer) -> Wire:
+        """The sender's part, which calls `answer` once unless it refuses."""
+
+    def close(self) -> None:  # noqa: B027
+        """Its wires are closed or interrupted. Afterwards every Unsettled must be quiet."""

@@ -7,21 +7,26 @@ a user. The name is gone again as soon as both have the file mapped.
 import mmap
 import os
 import socket
-from collections.abc import Callable
 from pathlib import Path
 
 from kvferry.protocol.ids import is_id, new_id
 from kvferry.protocol.messages import Details
 from kvferry.transport import _native
-from kvferry.transport.base import Wire
+from kvferry.transport.base import Answer, Ask, Site, Transport, Wire
 from kvferry.transport.stream import Stream
 
 DIRECTORY = Path("/dev/shm")
 RING_BYTES = _native.RING_HEADER_BYTES + (512 << 10)
 
 
-class Shm:
-    def dial(self, sock: socket.socket, ask: Callable[[Details], Details]) -> Wire:
+class Shm(Transport):
+    opens_ports = False
+
+    @classmethod
+    def preference(cls, site: Site) -> int:
+        return 50
+
+    def dial(self, sock: socket.socket, ask: Ask) -> Wire:
         name = new_id()
         try:
             ring = _map(_path(name), create=True)
@@ -34,7 +39,7 @@ class Shm:
             _path(name).unlink(missing_ok=True)
         return Stream(sock, ring)
 
-    def accept(self, sock: socket.socket, details: Details) -> tuple[Wire, Details]:
+    def accept(self, sock: socket.socket, details: Details, answer: Answer) -> Wire:
         if not is_id(name := details.get("ring")):
             raise OSError("the receiver named no ring")
         try:
@@ -42,7 +47,8 @@ class Shm:
         except (FileNotFoundError, PermissionError):
             raise OSError(f"the two ends do not share {DIRECTORY} and a user") from None
         _path(name).unlink(missing_ok=True)  # in case the receiver has died meanwhile
-        return Stream(sock, ring), {}
+        answer({})
+        return Stream(sock, ring)
 
 
 def _path(name: str) -> Path:

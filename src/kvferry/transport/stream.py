@@ -10,6 +10,8 @@ from kvferry.transport.base import Flow
 
 
 class Stream:
+    in_place = False
+
     def __init__(self, sock: socket.socket, ring: mmap.mmap | None = None) -> None:
         self._socket = sock
         self._ring = bytearray() if ring is None else ring

@@ -2,21 +2,27 @@
 
 import contextlib
 import socket
-from collections.abc import Callable
 
 from kvferry.protocol.messages import Details
-from kvferry.transport.base import Wire
+from kvferry.transport.base import Answer, Ask, Site, Transport, Wire
 from kvferry.transport.stream import Stream
 
 
-class Tcp:
-    def dial(self, sock: socket.socket, ask: Callable[[Details], Details]) -> Wire:
+class Tcp(Transport):
+    opens_ports = False
+
+    @classmethod
+    def preference(cls, site: Site) -> int:
+        return 100
+
+    def dial(self, sock: socket.socket, ask: Ask) -> Wire:
         ask({})
         return Stream(sock)
 
-    def accept(self, sock: socket.socket, details: Details) -> tuple[Wire, Details]:
+    def accept(self, sock: socket.socket, details: Details, answer: Answer) -> Wire:
         if sock.getpeername()[0] == sock.getsockname()[0]:
             # One host has no link to congest, but a pacing default such as BBR would slow it down.
             with contextlib.suppress(OSError):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-        return Stream(sock), {}
+        answer({})
+        return Stream(sock)

@@ -13,17 +13,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 from kvferry.protocol.ledger import OK
 from kvferry.protocol.offer_terms import Ending
 from kvferry.protocol.tickets import Endpoint
-from kvferry.transport import TRANSPORTS
+from kvferry.transport import BUILT_IN
 
 # name -> help, label, and the label's values that are shown from the start
 _COUNTERS: dict[str, tuple[str, str, list[str]]] = {
     "pulls": ("Handoffs into this engine, by how they ended.", "outcome", [OK]),
     "offers": ("Handoffs out of this engine, by how they ended.", "outcome", [Ending.PULLED.value]),
-    "pulled_bytes": ("Bytes of successful pulls, over all ranks.", "transport", list(TRANSPORTS)),
+    "pulled_bytes": ("Bytes of successful pulls, over all ranks.", "transport", list(BUILT_IN)),
     "pulled_tokens": ("Tokens whose cache was pulled.", "", [""]),
 }
 _GAUGES = {
     "held_blocks": "Blocks that finished requests hold for their offers.",
+    "quarantined_blocks": "Blocks that a failed pull may still write.",
     "spilled_bytes": "Host memory that spilled offers hold, over all ranks.",
 }
 _BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -43,6 +44,9 @@ class Stats(KVConnectorStats):
 
     def set_held_blocks(self, count: int) -> None:
         self.data["held_blocks"] = count
+
+    def set_quarantined_blocks(self, count: int) -> None:
+        self.data["quarantined_blocks"] = count
 
     def set_spilled_bytes(self, count: int) -> None:
         self.data["spilled_bytes"] = count

@@ -6,7 +6,7 @@ import msgspec
 
 from kvferry.errors import ConfigError
 from kvferry.transfer import arguments
-from kvferry.transport import candidates
+from kvferry.transport import read_choice
 
 Text = Annotated[str, msgspec.Meta(min_length=1)]
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
@@ -14,6 +14,8 @@ Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     transport: str = "auto"
+    trusted_network: bool = False
+    quarantine_share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.25
     host: Text | None = None
     port: Port | None = None
     advertised_host: Text | None = None
@@ -41,7 +43,7 @@ def read_settings(extra: dict[str, Any]) -> Settings:
     except msgspec.ValidationError as error:
         known = ", ".join(Settings.__struct_fields__)
         raise ConfigError(f"kv_connector_extra_config: {error} (its keys: {known})") from None
-    candidates(settings.transport)
+    read_choice(settings.transport)
     for name in ("lease_s", "max_hold_s", "pull_timeout_s", "spill_after_s", "step_timeout_s"):
         arguments.check_seconds(name, getattr(settings, name), ConfigError)
     return settings

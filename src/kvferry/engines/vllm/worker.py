@@ -90,7 +90,7 @@ class WorkerSide:
         sender = self._open_sender(rank, cache) if roles.is_kv_producer else None
         if not roles.is_kv_consumer:
             return sender, None
-        return sender, Receiver(**cache, transport=settings.transport)
+        return sender, Receiver(**cache, **_transports(settings), host=_host(settings))
 
     def _open_sender(self, rank: int, cache: dict[str, Any]) -> Sender:
         settings = self._settings
@@ -99,7 +99,7 @@ class WorkerSide:
             "spill_bytes": settings.spill_bytes,
             "spill_after_s": settings.spill_after_s,
         }
-        sender = Sender(**cache, **address, lease_s=settings.lease_s)
+        sender = Sender(**cache, **address, **_transports(settings), lease_s=settings.lease_s)
         logger.info("rank %d serves its offers at %s", rank, sender.endpoint)
         return sender
 
@@ -140,6 +140,10 @@ class CaptureWorker(WorkerSide):
 def _device(settings: Settings) -> str | None:
     kind: str = current_platform.device_type
     return None if kind == "cpu" and not settings.force_device_path else kind
+
+
+def _transports(settings: Settings) -> dict[str, Any]:
+    return {"transport": settings.transport, "trusted_network": settings.trusted_network}
 
 
 def _address(settings: Settings, parallel: Any, rank: int) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 Each transfer borrows a *stage*: a side stream and two buffers. While the wire works on one buffer,
 the stream gathers into or scatters from the other. Only transfer threads ever wait, and only for
 events on their own stream. The bytes and checksums on the wire are those of a host cache.
+
+A wire that works in place needs none of this, and only waits for the engine's work on the blocks.
 """
 
 import contextlib
@@ -32,6 +34,11 @@ STAGES = 6
 STALL_MS = 5000
 
 _STOP_CHECK_S = 0.02
+
+
+def _wait_for(fences: Fences) -> None:
+    for event in fences:
+        event.synchronize()
 
 
 class _Buffer:
@@ -69,6 +76,18 @@ class StagedMemory:
         return self._device.record()
 
     def send(self, wire: Wire, head: bytes, plan: Plan, flow: Flow, after: Fences) -> None:
+        if wire.in_place:
+            _wait_for(after)
+            return wire.send(head, plan, flow, seal=True)
+        return self._send_staged(wire, head, plan, flow, after)
+
+    def receive(self, wire: Wire, plan: Plan, flow: Flow, after: Fences) -> Seal:
+        if wire.in_place:
+            _wait_for(after)
+            return wire.receive(plan, flow, seal=True)
+        return self._receive_staged(wire, plan, flow, after)
+
+    def _send_staged(self, wire: Wire, head: bytes, plan: Plan, flow: Flow, after: Fences) -> None:
         chunks = chunks_of(plan, self._chunk_bytes)
         with self._borrow(flow, plan, after) as (stage, ids):
             self._gather(chunks[0], ids, stage, stage.buffers[0])
@@ -79,7 +98,7 @@ class StagedMemory:
                 buffer.wait()
                 wire.send(b"" if index else head, chunk.plan(buffer.host.data_ptr()), flow, last)
 
-    def receive(self, wire: Wire, plan: Plan, flow: Flow, after: Fences) -> Seal:
+    def _receive_staged(self, wire: Wire, plan: Plan, flow: Flow, after: Fences) -> Seal:
         chunks = chunks_of(plan, self._chunk_bytes)
         flow.keep_warm()
         with self._borrow(flow, plan, after) as (stage, ids):

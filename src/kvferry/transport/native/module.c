@@ -21,7 +21,8 @@ typedef int (*Move)(const Wire *, Cursor *, Flow *, bool);
 
 typedef struct {
     Py_buffer ring, spans, blocks, flow, head;
-    int seal;
+    int seal, copy;
+    unsigned long long packed; /* the address of a buffer that has the pieces side by side */
     Wire wire;
     Cursor cursor;
 } Call;
@@ -55,6 +56,29 @@ static int run_receive(Call *call, Seal *seal) {
     return error ? error : memcmp(seal->mark, SEAL_MARK, sizeof SEAL_MARK) ? EPROTO : 0;
 }
 
+enum { COPY_NONE, COPY_GATHER, COPY_SCATTER }; /* Mirrors transport/sums/base.py. */
+
+static int run_walk(Call *call, Seal *Py_UNUSED(seal)) {
+    Flow *flow = call->flow.buf;
+    Cursor *cursor = &call->cursor;
+    uint8_t *packed = (uint8_t *)(uintptr_t)call->packed;
+    while (!cursor_done(cursor) && !flow_stopped(flow)) {
+        size_t size = cursor_run(cursor, SIZE_MAX);
+        uint32_t state = flow_state(flow, cursor);
+        if (call->copy == COPY_SCATTER)
+            state = crc32c->stream(state, (Input){packed, size, packed + size},
+                                   cursor_address(cursor));
+        else if (call->copy == COPY_GATHER)
+            state = crc32c->copy(state, cursor_input(cursor, size), packed);
+        else
+            state = crc32c->sum(state, cursor_input(cursor, size));
+        flow_advance(flow, cursor, size, state);
+        if (call->copy != COPY_NONE) packed += size;
+    }
+    crc32c_flush();
+    return cursor_done(cursor) ? 0 : ECANCELED;
+}
+
 static const char *prepare(Call *call) {
     Py_ssize_t capacity = call->ring.len - RING_HEADER_BYTES;
     if (call->ring.len && (capacity <= 0 || capacity > 1 << 30 || capacity & (capacity - 1)))
@@ -75,32 +99,44 @@ static const char *prepare(Call *call) {
     return NULL;
 }
 
-static PyObject *run(PyObject *args, int (*body)(Call *, Seal *)) {
-    Call call = {0};
+static PyObject *run(Call *call, int (*body)(Call *, Seal *)) {
     Seal seal = {0};
-    if (!PyArg_ParseTuple(args, "iw*y*y*w*ip|y*", &call.wire.socket, &call.ring, &call.spans,
-                          &call.blocks, &call.flow, &call.wire.stall_ms, &call.seal, &call.head))
-        return NULL;
     int error = 0;
-    const char *mistake = prepare(&call);
+    const char *mistake = prepare(call);
     if (!mistake) {
         Py_BEGIN_ALLOW_THREADS
-        error = body(&call, &seal);
+        error = body(call, &seal);
         Py_END_ALLOW_THREADS
     }
-    Py_buffer *buffers[] = {&call.ring, &call.spans, &call.blocks, &call.flow, &call.head};
+    Py_buffer *buffers[] = {&call->ring, &call->spans, &call->blocks, &call->flow, &call->head};
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) PyBuffer_Release(buffers[i]);
     if (mistake) return PyErr_Format(PyExc_ValueError, "%s", mistake);
     if (error) return errno = error, PyErr_SetFromErrno(PyExc_OSError);
     return Py_BuildValue("II", seal.pieces, seal.checksum);
 }
 
+static PyObject *run_on_wire(PyObject *args, int (*body)(Call *, Seal *)) {
+    Call call = {0};
+    if (!PyArg_ParseTuple(args, "iw*y*y*w*ip|y*", &call.wire.socket, &call.ring, &call.spans,
+                          &call.blocks, &call.flow, &call.wire.stall_ms, &call.seal, &call.head))
+        return NULL;
+    return run(&call, body);
+}
+
+static PyObject *py_walk(PyObject *Py_UNUSED(module), PyObject *args) {
+    Call call = {0};
+    if (!PyArg_ParseTuple(args, "y*y*w*iK", &call.spans, &call.blocks, &call.flow, &call.copy,
+                          &call.packed))
+        return NULL;
+    return run(&call, run_walk);
+}
+
 static PyObject *py_send(PyObject *Py_UNUSED(module), PyObject *args) {
-    return run(args, run_send);
+    return run_on_wire(args, run_send);
 }
 
 static PyObject *py_receive(PyObject *Py_UNUSED(module), PyObject *args) {
-    return run(args, run_receive);
+    return run_on_wire(args, run_receive);
 }
 
 static PyObject *py_expect(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -154,6 +190,7 @@ static PyObject *py_kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg
 static PyMethodDef methods[] = {
     {"send", py_send, METH_VARARGS, "Send a head, a plan's pieces and a seal."},
     {"receive", py_receive, METH_VARARGS, "Receive a plan's pieces, and return the seal."},
+    {"walk", py_walk, METH_VARARGS, "Sum a plan's pieces, and copy them to or from a buffer."},
     {"expect", py_expect, METH_VARARGS, "Stay awake for a moment, until a socket is readable."},
     {"crc32c", py_crc32c, METH_VARARGS, "Run one kernel, copying if given a target."},
     {"kernels", py_kernels, METH_NOARGS, "The kernels that this CPU runs, the one in use first."},

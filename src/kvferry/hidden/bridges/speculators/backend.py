@@ -22,7 +22,7 @@ class KVFerryBackend(HiddenStatesBackend):
             help="The name that the engines serve the verifier under, if it is not "
             "--verifier-name-or-path.",
         )
-        parser.add_argument("--kvferry-transport", default="auto", help="auto, tcp or shm.")
+        parser.add_argument("--kvferry-transport", default="auto", help="auto, tcp, nixl...")
         parser.add_argument(
             "--kvferry-timeout-s",
             type=float,

@@ -1,0 +1,150 @@
+"""Forms a group with each peer, which all connections to that peer then share.
+
+Each end has a store of its own, and the connection carries new entries across. So no store listens
+on a port.
+"""
+
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from kvferry.protocol.ids import new_id
+from kvferry.protocol.messages import Details, Entries
+from kvferry.transport.base import Answer, Ask, Flow, Site, Transport, Wire
+from kvferry.transport.collective.terms import Terms, own_process
+from kvferry.transport.collective.turns import Gates, gate_between
+from kvferry.transport.sums import sums_for
+from kvferry.transport.talk import Talk
+
+if TYPE_CHECKING:
+    from kvferry.transport.collective.group import Group
+
+_DEFAULT_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+_LOOK_MS = 2
+_CLOSING_S = 1.0
+
+
+class Collective(Transport):
+    variants = ("nccl", "flagcx", "gloo")
+
+    def __init__(self, site: Site, variant: str = "") -> None:
+        super().__init__(site)
+        try:
+            from kvferry.transport.collective import backends
+        except ImportError as error:
+            raise OSError(f"it needs torch: pip install torch ({error})") from None
+        self._backend = variant or _DEFAULT_BACKENDS.get(site.device, "flagcx")
+        backends.check(self._backend, site.device)
+        if self._backend != "gloo":
+            site.check_may_listen_everywhere(self._backend)
+        self.sums = sums_for(site)
+        self._buffer_bytes = max(self.sums.batch_bytes, *(one.block_bytes for one in site.views))
+        self._lock, self._dials = threading.Lock(), Gates()
+        # A sender finds them by their id, and a receiver by the sender's address.
+        self._groups: weakref.WeakValueDictionary[Hashable, Group] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def preference(cls, site: Site) -> int | None:
+        return None if site.device == "cpu" else 20
+
+    def dial(self, sock: socket.socket, ask: Ask) -> Wire:
+        address = sock.getpeername()
+        gate = self._dials.of(address)
+        with gate.lock:
+            group = self._join(address, sock)
+            try:
+                had = group.terms.group if group else ""
+                terms = Terms(self._backend, own_process(), self._buffer_bytes, had)
+                terms = Terms.read(ask(terms.details()))
+                if group is None or terms.group != had:
+                    if group is not None:
+                        group.leave(sock)
+                        group.destroy()
+                    group = self._add(address, terms, 1, sock)
+                    _form(group, Talk(sock))
+                return self._wire(sock, group, terms.process, is_receiver=True)
+            except BaseException:
+                if group is not None:
+                    group.leave(sock)
+                raise
+
+    def accept(self, sock: socket.socket, details: Details, answer: Answer) -> Wire:
+        asked = Terms.read(details)
+        if asked.backend != self._backend:
+            raise OSError(f"the sender's backend is {self._backend}, not {asked.backend!r}")
+        group = known = self._join(asked.group, sock)
+        if group is None:
+            size_bytes = max(self._buffer_bytes, asked.buffer_bytes)
+            terms = replace(asked, process=own_process(), buffer_bytes=size_bytes, group=new_id())
+            group = self._add(terms.group, terms, 0, sock)
+        try:
+            answer(group.terms.details())
+            if known is None:
+                _form(group, Talk(sock))
+            return self._wire(sock, group, asked.process, is_receiver=False)
+        except BaseException:
+            group.leave(sock)
+            raise
+
+    def close(self) -> None:
+        with self._lock:
+            groups = list(self._groups.values())
+        for group in groups:
+            group.destroy()
+        deadline_s = time.monotonic() + _CLOSING_S
+        for group in groups:
+            group.thread.join(max(deadline_s - time.monotonic(), 0))
+
+    def _join(self, key: Hashable, sock: socket.socket) -> "Group | None":
+        with self._lock:
+            group = self._groups.get(key)
+        return group if group is not None and group.join(sock) else None
+
+    def _add(self, key: Hashable, terms: Terms, rank: int, sock: socket.socket) -> "Group":
+        from kvferry.transport.collective.group import Group
+
+        try:
+            group = Group(terms, rank, sock.getsockname()[0], self.sums)
+        except (RuntimeError, MemoryError) as error:
+            raise OSError(f"no room for another group: {error!r:.200}") from None
+        group.join(sock)
+        with self._lock:
+            self._groups[key] = group
+        return group
+
+    def _wire(self, sock: socket.socket, group: "Group", other: str, is_receiver: bool) -> Wire:
+        from kvferry.transport.collective.wire import CollectiveWire
+
+        turn = gate_between(own_process(), other, is_receiver)
+        return CollectiveWire(Talk(sock), self.sums, group, *turn)
+
+
+def _form(group: "Group", talk: Talk) -> None:
+    """Keep the two stores alike until a first byte has crossed the group."""
+    from kvferry.transport.collective.group import TIMEOUT_S
+
+    store, flow, deadline_s = group.store, Flow(0, TIMEOUT_S), time.monotonic() + TIMEOUT_S
+    known: set[str] = set()
+    is_done = peer_is_done = False
+    while not (is_done and peer_is_done):
+        if not is_done:
+            is_done = group.first_move.ended.wait(_LOOK_MS / 1000 if peer_is_done else 0)
+            if is_done and group.first_move.problem:
+                raise OSError(group.first_move.problem)
+            fresh = {key: store.get(key) for key in store.list_keys() if key not in known}
+            if fresh or is_done:
+                known.update(fresh)
+                talk.send(Entries(fresh, is_done))
+        if not peer_is_done and talk.has_input(_LOOK_MS):
+            entries = talk.expect(Entries, flow)
+            known.update(entries.entries)
+            for key, value in entries.entries.items():
+                store.set(key, value)
+            peer_is_done = entries.last
+        if time.monotonic() > deadline_s:
+            raise OSError(f"{group.terms.backend} formed no group in {TIMEOUT_S:g} s")

@@ -1,0 +1,96 @@
+"""`mooncake`: one-sided reads through Mooncake's transfer engine, over RDMA or else TCP.
+
+Each copy is a batch of its own. Of a larger batch Mooncake reports the first failure while the rest
+may still be writing, and its blocking calls spin, then give up without stopping anything.
+"""
+
+import os
+from collections import deque
+
+from kvferry.layout.pieces import Integers
+from kvferry.protocol.heartbeats import join
+from kvferry.protocol.messages import Details
+from kvferry.transport.one_sided import Library, OneSided, Peer, Progress, Read
+
+INSTALL = (
+    "pip install mooncake-transfer-engine (without CUDA, mooncake-transfer-engine-non-cuda), "
+    "and the system's libibverbs"
+)
+
+# Mooncake reads its settings from the environment only. Its own queue holds 1,024 copies.
+_DEFAULTS = {"MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535", "MC_LOG_LEVEL": "WARNING"}
+_MOVING, _DONE, _FAILED = 0, 1, -1
+
+
+class Mooncake(OneSided):
+    place = 1
+
+    def new_engine(self) -> object:
+        self.site.check_may_listen_everywhere("Mooncake")
+        for name, value in _DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        if ":" in self.site.host:
+            os.environ.setdefault("MC_USE_IPV6", "1")
+        try:
+            from mooncake.engine import TransferEngine
+        except ImportError as error:
+            raise OSError(f"Mooncake is missing: {INSTALL} ({error})") from None
+        return TransferEngine()
+
+    def register(self, regions: list[tuple[int, int]]) -> Details:
+        call, host = self.library.call, self.site.host
+        if call("initialize", join(host, 0).removesuffix(":0"), "P2PHANDSHAKE", "rdma", ""):
+            raise OSError(f"Mooncake cannot start on {host}; its log says why")
+        if call("batch_register_memory", *map(list, zip(*regions, strict=True))):
+            raise OSError(f"Mooncake cannot register the cache on {self.site.device}")
+        return {"segment": join(host, call("get_rpc_port"))}
+
+    def meet(self, card: Details) -> Peer:
+        return _Peer(self.library, str(card["segment"]))
+
+
+class _Peer:
+    most_copies = 256
+
+    def __init__(self, library: Library, segment: str) -> None:
+        self._library, self._segment = library, segment
+
+    def read(self, copies: Integers) -> Read:
+        return _Read(self._library, self._segment, copies)
+
+    def close(self) -> None:
+        """Mooncake has no call by which to forget a peer."""
+
+
+class _Read:
+    def __init__(self, library: Library, segment: str, copies: Integers) -> None:
+        self.problem = ""
+        self._library, self._end = library, Progress.DONE
+        self._batches: deque[int] = deque()
+        try:
+            for target, source, size_bytes in copies.tolist():
+                copy = [target], [source], [size_bytes]
+                if not (batch := library.call("batch_transfer_async_read", segment, *copy)):
+                    raise OSError(f"it cannot begin a read from {segment}")
+                self._batches.append(batch)
+        except Exception as error:  # It does not say whether a part of that copy has begun.
+            self._fail(Progress.LOST, error)
+
+    def poll(self) -> Progress:
+        while self._batches and self._end is not Progress.LOST:
+            try:
+                status = self._library.call("transfer_check_status", self._batches[0])
+            except OSError as error:
+                self._fail(Progress.LOST, error)
+                break
+            if status == _MOVING:
+                return Progress.MOVING
+            self._batches.popleft()
+            if status == _FAILED:
+                self._fail(Progress.FAILED, "a read failed")
+            elif status != _DONE:
+                self._fail(Progress.LOST, "a read timed out")
+        return self._end
+
+    def _fail(self, end: Progress, why: object) -> None:
+        self._end, self.problem = end, f"Mooncake: {why}"

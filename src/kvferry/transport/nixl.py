@@ -1,0 +1,167 @@
+"""`nixl`: one-sided reads through NIXL and UCX, for RDMA and GPUDirect.
+
+It uses NIXL's bindings, not the class around them: that class has the progress thread spin, and
+only the bindings can let it sleep until there is work.
+"""
+
+import contextlib
+import logging
+import os
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kvferry.layout.pieces import Integers
+from kvferry.protocol.ids import new_id
+from kvferry.protocol.messages import Details
+from kvferry.transport.base import Site
+from kvferry.transport.one_sided import OneSided, Peer, Progress, Read
+
+logger = logging.getLogger(__name__)
+
+INSTALL = "pip install 'nixl>=1.5'"
+
+_WAKE_US = 50_000  # UCX can miss a wake-up, so NIXL's thread also looks this often
+# UCX's own segments are 8 KiB, which gives a third of the speed where there is no RDMA.
+_UCX_DEFAULTS = {"TCP_TX_SEG_SIZE": "128k", "TCP_RX_SEG_SIZE": "256k"}
+
+
+@dataclass(eq=False)
+class _Agent:
+    """A sender's agent, for as long as NIXL has one connection to it."""
+
+    name: str
+    users: int = 0
+    disconnected: bool = False
+
+
+class Nixl(OneSided):
+    place = 0
+
+    def __init__(self, site: Site, variant: str = "") -> None:
+        self._lock = threading.Lock()
+        self._agents: dict[str, _Agent] = {}
+        super().__init__(site)
+        if self.preference(site) is None and not site.loopback_only:
+            logger.warning(
+                "this host has no RDMA device. Between hosts NIXL then goes over TCP, where UCX "
+                "may abort a sender whose reader dies: use the transport tcp there"
+            )
+
+    def new_engine(self) -> object:
+        try:
+            from nixl import _bindings
+
+            self.api, config = _bindings, _bindings.nixlAgentConfig()
+            config.useProgThread, config.pthrDelay = True, _WAKE_US
+            config.syncMode = _bindings.NIXL_THREAD_SYNC_RW
+        except (ImportError, AttributeError, TypeError) as error:
+            raise OSError(f"NIXL is missing or too old: {INSTALL} ({error!r:.200})") from None
+        return _bindings.nixlAgent(f"kvferry-{new_id()}", config)
+
+    def register(self, regions: list[tuple[int, int]]) -> Details:
+        call, index = self.library.call, self.sums.index
+        listed = [(address, size_bytes, index, "") for address, size_bytes in regions]
+        try:
+            backend = call("createBackend", "UCX", {"engine_config": _ucx_config(self.site)})
+            call(
+                "registerMem", self.api.nixlRegDList(self.kind(self.site.device), listed), [backend]
+            )
+            return {"agent": call("getLocalMD"), "device": self.site.device, "index": index}
+        except Exception as error:  # NIXL's errors have no common base.
+            raise OSError(f"NIXL cannot register the cache: {error}") from None
+
+    def meet(self, card: Details) -> Peer:
+        metadata, where = card["agent"], (self.kind(card["device"]), int(card["index"]))
+        with self._lock:
+            try:
+                name = self.library.call("loadRemoteMD", metadata).decode()
+            except Exception as error:
+                raise OSError(f"NIXL cannot connect: {error}") from None
+            agent = self._agents.setdefault(name, _Agent(name))
+            agent.users += 1
+        return _Peer(self, agent, where)
+
+    def kind(self, device: str) -> Any:
+        return self.api.DRAM_SEG if device == "cpu" else self.api.VRAM_SEG
+
+    def leave(self, agent: _Agent) -> None:
+        with self._lock:
+            agent.users -= 1
+            if not agent.users:
+                self._forget(agent)
+
+    def on_disconnect(self, agent: _Agent) -> None:
+        """The next link must connect anew, even while idle ones still name this agent."""
+        with self._lock:
+            agent.disconnected = True
+            self._forget(agent)
+
+    def _forget(self, agent: _Agent) -> None:
+        if self._agents.get(agent.name) is agent:
+            del self._agents[agent.name]
+            with contextlib.suppress(Exception):  # NIXL may have done it itself.
+                self.library.call("invalidateRemoteMD", agent.name)
+
+
+class _Peer:
+    most_copies = 4096
+
+    def __init__(self, nixl: Nixl, agent: _Agent, where: tuple[Any, int]) -> None:
+        self._nixl, self._agent = nixl, agent
+        self._places = (nixl.kind(nixl.site.device), nixl.sums.index), where
+
+    def read(self, copies: Integers) -> Read:
+        api, call, lists = self._nixl.api, self._nixl.library.call, []
+        for column, (kind, index) in enumerate(self._places):
+            rows = np.empty((len(copies), 3), np.uint64)
+            rows[:, 0], rows[:, 1], rows[:, 2] = copies[:, column], copies[:, 2], index
+            lists.append(api.nixlXferDList(kind, rows))
+        if self._agent.disconnected:
+            raise OSError("NIXL has lost its connection")
+        try:
+            handle = call("createXferReq", api.NIXL_READ, *lists, self._agent.name, "", [])
+        except Exception as error:
+            raise OSError(f"NIXL refuses the read: {error}") from None
+        return _Read(self._nixl, self._agent, handle)
+
+    def close(self) -> None:
+        self._nixl.leave(self._agent)
+
+
+class _Read:
+    def __init__(self, nixl: Nixl, agent: _Agent, handle: int) -> None:
+        self.problem = ""
+        self._nixl, self._agent, self._handle = nixl, agent, handle
+        self._progress = self._ask("postXferReq", "")
+
+    def poll(self) -> Progress:
+        if self._progress is Progress.MOVING:
+            self._progress = self._ask("getXferStatus")
+        return self._progress
+
+    def _ask(self, method: str, *arguments: object) -> Progress:
+        api, call = self._nixl.api, self._nixl.library.call
+        try:
+            if call(method, self._handle, *arguments) == api.NIXL_IN_PROG:
+                return Progress.MOVING
+        except Exception as error:
+            self.problem = f"NIXL: {error}"
+            if isinstance(error, api.nixlRemoteDisconnectError):
+                self._nixl.on_disconnect(self._agent)
+            # UCX ends all of an endpoint's operations before it reports the endpoint's failure.
+            # After any other error, some may be left, and releasing the handle does not stop them.
+            if not self._agent.disconnected:
+                return Progress.LOST
+        with contextlib.suppress(Exception):
+            call("releaseXferReq", self._handle)
+        return Progress.FAILED if self.problem else Progress.DONE
+
+
+def _ucx_config(site: Site) -> str:
+    config = _UCX_DEFAULTS | ({"NET_DEVICES": "lo"} if site.loopback_only else {})
+    return ",".join(
+        f"{key}={value}" for key, value in config.items() if f"UCX_{key}" not in os.environ
+    )

@@ -1,0 +1,59 @@
+"""The reads that fill a plan from the sender's, worked out many at a time."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kvferry.errors import Failure, TransferError
+from kvferry.layout import Plan
+from kvferry.layout.pieces import Integers, Pieces, copies_between, sizes_of
+from kvferry.protocol.messages import Sources
+
+_COPIES_AT_ONCE = 1 << 17  # bounds the memory that planning takes
+
+
+class Batch(NamedTuple):
+    rows: Integers  # the pieces that it fills
+    copies: Integers
+
+
+def sources_of(plan: Plan) -> Sources:
+    return Sources(plan.spans.astype("<i8").tobytes(), plan.blocks.astype("<i8").tobytes())
+
+
+def batches(plan: Plan, sources: Sources, limit_bytes: int, most_copies: int) -> Iterator[Batch]:
+    own = Pieces(plan)
+    try:
+        spans, blocks = np.frombuffer(sources.spans, "<i8"), np.frombuffer(sources.blocks, "<i8")
+        theirs = Pieces(Plan(spans.reshape(-1, 6), blocks))
+    except (ValueError, IndexError):
+        raise _unlike() from None
+    if (own.count, own.size_bytes) != (theirs.count, theirs.size_bytes):
+        raise _unlike()
+    # No copy may reach from one layer into the next, which may be registered apart.
+    layer_offsets = np.concatenate([own.span_offsets, theirs.span_offsets])
+    cuts = own.cuts(limit_bytes, most_copies // (own.most_runs + theirs.most_runs - 1))
+    done_bytes = 0
+    while some := list(itertools.islice(cuts, _COPIES_AT_ONCE // most_copies)):
+        yield from _spell_out(own, theirs, some, layer_offsets - done_bytes)
+        done_bytes += sum(size_bytes for _, _, size_bytes in some)
+
+
+def _spell_out(
+    own: Pieces, theirs: Pieces, cuts: list[tuple[int, int, int]], breaks: Integers
+) -> Iterator[Batch]:
+    start, stop = cuts[0][0], cuts[-1][1]
+    rows, their_rows = own.take(start, stop), theirs.take(start, stop)
+    if not np.array_equal(sizes_of(rows), sizes_of(their_rows)):
+        raise _unlike()
+    offsets = np.cumsum([0, *(size_bytes for _, _, size_bytes in cuts)])
+    copies = copies_between(rows, their_rows, np.concatenate([offsets, breaks]))
+    bounds = itertools.pairwise(np.searchsorted(copies[:, 3], offsets).tolist())
+    for (first, end, _), (low, high) in zip(cuts, bounds, strict=True):
+        yield Batch(rows[first - start : end - start], copies[low:high, :3])
+
+
+def _unlike() -> TransferError:
+    return TransferError(Failure.PROTOCOL, "the sender's pieces are not those that were asked for")

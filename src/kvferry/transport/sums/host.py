@@ -1,0 +1,25 @@
+"""Checksums over host memory, by the C data path."""
+
+from typing import Any
+
+import numpy as np
+
+from kvferry.layout.pieces import Integers, plan_over
+from kvferry.transport import _native
+from kvferry.transport.base import Flow
+from kvferry.transport.sums.base import Copy
+
+
+class HostSums:
+    device, index = "cpu", 0
+    batch_bytes = 4 << 20  # What has just arrived should still be in the CPU's caches.
+
+    def add(self, rows: Integers, flow: Flow, copy: Copy = Copy.NONE, packed: int = 0) -> None:
+        _native.walk(*plan_over(rows), flow.words, copy, packed)
+
+    def enter(self) -> None:
+        pass
+
+    def scratch(self, size_bytes: int) -> tuple[Any, int]:
+        memory = np.zeros(size_bytes, np.uint8)
+        return memory, memory.ctypes.data
