@@ -93,16 +93,21 @@ async def test_a_core_that_was_stopped_before_its_first_answer_is_out(rig):
 
 
 @pytest.mark.parametrize(
-    ("health", "stopping"),
-    [(hang, False), (answer(503, {}), False), (answer(200, {}), True)],
-    ids=["overloaded", "unhealthy", "stopping"],
+    ("health", "card"),
+    [
+        (hang, {}),
+        (answer(503, {}), {}),
+        (answer(200, {}), {"stopping": True}),
+        (answer(200, {}), {"quarantine_full": True}),
+    ],
+    ids=["overloaded", "unhealthy", "stopping", "quarantine"],
 )
-async def test_an_engine_whose_core_answers_keeps_its_legs(rig, health, stopping):
+async def test_an_engine_whose_core_answers_keeps_its_legs(rig, health, card):
     await rig.start(dataclasses.replace(QUICK, timeout_s=0.3))
     core = await rig.heard_core(rig.prefill, step_s=59)
     ask, go = await held_request(rig)
     rig.prefill.health = health
-    core.say(stopping=stopping)
+    core.say(**card)
     await until(lambda: rig.engine.state == "down")
     await core.probes(round(QUICK.silence_s / QUICK.core_interval_s))
     go.set()

@@ -142,6 +142,7 @@ async def test_status_models_and_health(rig):
     await rig.ask()
     load = {"state": "ready", "kind": "vllm", "outstanding": 0, "requests": 1, "failures": 0}
     load |= {"models": ["stub"], "held_blocks": None, "spilled_bytes": 0, "cache_usage": None}
+    load |= {"quarantined_blocks": 0}
     engines = [
         {"url": rig.prefill.url, "role": "prefill"} | load,
         {"url": rig.decode.url, "role": "decode"} | load,

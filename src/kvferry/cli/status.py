@@ -35,6 +35,7 @@ class _Engine(msgspec.Struct):
     requests: int = 0
     failures: int = 0
     held_blocks: float | None = None
+    quarantined_blocks: float = 0
     cache_usage: float | None = None
 
 
@@ -62,6 +63,7 @@ class _Status(msgspec.Struct):
     errors: int = 0
     first_token_ms: dict[str, float | None] = {}
     pulls: dict[str, float] = {}
+    pulled_bytes: dict[str, float] = {}
     faults: list[_Fault] = []
     mismatches: list[_Mismatch] = []
 
@@ -151,6 +153,11 @@ def _summary(status: _Status) -> Iterator[Text]:
         yield _text(f"first token, last minute: {parts} {total}")
     if outcomes := [_outcome(name, count) for name, count in status.pulls.items() if count]:
         yield Text.assemble("handoffs by outcome: ", Text(", ").join(outcomes))
+    if ways := [f"{name} {size / 2**20:.1f} MiB" for name, size in status.pulled_bytes.items()]:
+        yield _text(f"pulled by transport: {', '.join(ways)}")
+    for engine in status.engines:
+        if engine.quarantined_blocks:
+            yield _text(f"{engine.url}: {engine.quarantined_blocks:.0f} blocks quarantined", "red")
     if status.faults:
         yield Text("\nrecent faults:")
     for fault in status.faults:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ from kvferry.protocol.coordinator import (
     Reserve,
     Stream,
     Task,
+    Watch,
 )
 from kvferry.protocol.ledger import OK, Desk, Order, Outcome, Report, Stop
 from kvferry.protocol.offer_terms import Ending
@@ -62,10 +63,11 @@ class Rank:
         self._bind, self._pull_timeout_s = bind, pull_timeout_s
         self._desk: Desk[Task] = Desk(rank)
         self._jobs: dict[int, _Job] = {}
+        self._quarantined: dict[int, Pull] = {}  # by the job that has been reported
         self._ended: deque[tuple[int, Future[Any]]] = deque()  # filled by the transfer threads
 
     def __len__(self) -> int:
-        return len(self._jobs) + len(self._desk)
+        return len(self._jobs) + len(self._desk) + len(self._quarantined)
 
     def take(self, orders: list[Order[Task]]) -> None:
         for job, task in self._desk.take(orders):
@@ -106,7 +108,14 @@ class Rank:
     def report(self) -> Report | None:
         while self._ended:
             job, future = self._ended.popleft()
-            self._desk.finish(job, self._jobs.pop(job).cause or _outcome(future))
+            if (state := self._jobs.pop(job, None)) is None:
+                continue  # It was reported when it was quarantined.
+            if isinstance(pull := state.handle, Pull) and future is pull.quarantined:
+                self._quarantined[job] = pull
+                outcome = replace(state.cause or _failure(future.result()), quarantined=True)
+            else:
+                outcome = state.cause or _outcome(future)
+            self._desk.finish(job, outcome)
         return self._desk.report()
 
     def drop_stale(self, adapter: int | None) -> None:
@@ -141,12 +150,15 @@ class Rank:
             case Reserve(ticket, inputs), _:
                 assert self._receiver is not None
                 pull = self._receiver.reserve(ticket, binding=self._bind(inputs))
-                self._track(job, _Job(pull, inputs), pull)
+                self._track(job, _Job(pull, inputs), pull, pull.quarantined)
+            case Watch(watched), _ if watched in self._quarantined:
+                pull = self._quarantined.pop(watched)
+                self._track(job, _Job(pull, Inputs(b"")), pull)
             case Await(ticket), _ if self._is_first:
                 assert self._receiver is not None
                 wait = self._receiver.wait(ticket, timeout_s=self._max_hold_s)
                 self._track(job, _Job(wait, Inputs(b"")), wait)
-            case Await(), _:
+            case Await() | Watch(), _:
                 self._desk.finish(job, Outcome(OK))
             case Fill() as fill, Offer() as offer:
                 self._fill(self._jobs[job], offer, fill)
@@ -182,9 +194,10 @@ class Rank:
     def _own(self, by_group: list[T]) -> list[T]:
         return [by_group[group] for group in self._groups]
 
-    def _track(self, job: int, state: _Job, future: Future[Any]) -> None:
+    def _track(self, job: int, state: _Job, *ends: Future[Any]) -> None:
         self._jobs[job] = state
-        future.add_done_callback(lambda _: self._ended.append((job, future)))
+        for end in ends:
+            end.add_done_callback(lambda future: self._ended.append((job, future)))
 
     def _fail(self, job: int, cause: Outcome) -> None:
         if (state := self._jobs.get(job)) is None:

@@ -7,7 +7,8 @@ earlier is stopped instead, and announced anew. Its readers cannot succeed befor
 
 An import is reserved when its request arrives, which keeps the lease alive while the request
 queues. With an early ticket, it is given blocks only when the offer has been opened. It is loaded
-at most once: a request that failed or was preempted recomputes.
+at most once: a request that failed or was preempted recomputes. If a rank cannot stop a failed load
+from writing, the import ends all the same, and a second job waits until its blocks are quiet.
 
 Requests are named by tokens of the caller's choosing.
 """
@@ -82,12 +83,19 @@ class Abandon:
     ticket: str
 
 
-Task = Announce | Fill | Await | Reserve | Load | Abandon
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """Wait until the quarantined blocks of an import's job are quiet."""
+
+    job: int
+
+
+Task = Announce | Fill | Await | Reserve | Load | Abandon | Watch
 
 
 @dataclass(frozen=True, slots=True)
 class Ended(Generic[K]):
-    """An export or import is over, and quiet on every rank."""
+    """An export or import is over, and quiet on every rank unless it is `verdict.quarantined`."""
 
     request: K
     began: Announce | Reserve
@@ -110,14 +118,20 @@ class Coordinator(Generic[K]):
         self._imports: dict[K, int] = {}
         self._waits: dict[K, int] = {}
         self._waiting: dict[int, K] = {}
+        self._quarantined: dict[int, Load] = {}
+        self._cleared: list[Load] = []
 
     def __len__(self) -> int:
-        by_job = len(self._ledger) + len(self._handoffs) + len(self._waiting)
+        by_job = (
+            len(self._ledger) + len(self._handoffs) + len(self._waiting) + len(self._quarantined)
+        )
         return by_job + len(self._exports) + len(self._imports) + len(self._waits)
 
     @property
     def needs_steps(self) -> bool:
         """Whether an idle engine must go on stepping, since only steps carry orders and reports."""
+        if self._quarantined:
+            return True
         return self._ledger.needs_steps or any(one.blocks for one in self._handoffs.values())
 
     def orders(self) -> list[Order[Task]]:
@@ -173,6 +187,8 @@ class Coordinator(Generic[K]):
         for verdict in self._ledger.on_reports(reports):
             if (waited := self._waiting.pop(verdict.job, None)) is not None:
                 self._waits.pop(waited, None)  # If it failed, the load will fail and say why.
+            if (load := self._quarantined.pop(verdict.job, None)) is not None:
+                self._cleared.append(load)
             if (handoff := self._handoffs.pop(verdict.job, None)) is None:
                 continue
             jobs = self._exports if isinstance(handoff.began, Announce) else self._imports
@@ -180,8 +196,15 @@ class Coordinator(Generic[K]):
                 del jobs[handoff.request]
             if isinstance(handoff.began, Reserve):
                 self.stop_import(handoff.request)
+            if verdict.quarantined and isinstance(handoff.blocks, Load):
+                self._quarantined[self._ledger.start(Watch(verdict.job))] = handoff.blocks
             ended.append(Ended(handoff.request, handoff.began, handoff.blocks, verdict))
         return ended
+
+    def take_cleared(self) -> list[Load]:
+        """The quarantined loads that have become quiet on every rank."""
+        cleared, self._cleared = self._cleared, []
+        return cleared
 
     def _name_blocks(self, job: int | None, task: Fill | Load) -> bool:
         if job is None:

@@ -40,6 +40,7 @@ class Outcome:
     size_bytes: int = 0
     seconds: float = 0.0
     transport: str = ""
+    quarantined: bool = False  # It is over, but not quiet: see `coordinator.Watch`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,10 @@ class Verdict:
     def cause(self) -> Outcome:
         """The first failure, if any rank had one. Later ones are mostly its consequence."""
         return next((one for one in self.outcomes if one.code != OK), self.outcomes[0])
+
+    @property
+    def quarantined(self) -> bool:
+        return any(one.quarantined for one in self.outcomes)
 
 
 @dataclass(slots=True)

@@ -62,8 +62,8 @@ class Core:
             return probing.reading_interval_s
         if card.step_s > card.step_timeout_s:
             self._condemn(f"no step has ended in {card.step_timeout_s:g} s (step_timeout_s)")
-        elif card.stopping:
-            self.trouble = "it was told to stop"
+        elif card.stopping or card.quarantine_full:
+            self.trouble = "it was told to stop" if card.stopping else "its quarantine is full"
             self._engine.mark_down(self.trouble)
         else:
             self.trouble = None

@@ -170,6 +170,7 @@ class Watch:
         self._reading = reading
         self.engine.held_blocks, self.engine.cache_usage = reading.held_blocks, reading.cache_usage
         self.engine.spilled_bytes = reading.spilled_bytes
+        self.engine.quarantined_blocks = reading.quarantined_blocks
         self._set_cores(frozenset(reading.status_ports))
         if earlier is not None:
             self._on_pulls(self.engine, reading.since(earlier))

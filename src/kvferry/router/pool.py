@@ -50,7 +50,7 @@ class Engine:
         self.trouble = ""  # Why it last did.
         self.card: Card | None = None  # If it has one core, and that answers.
         self.layouts: tuple[bytes, ...] = ()
-        self.spilled_bytes = 0
+        self.spilled_bytes = self.quarantined_blocks = 0
         self.last_turn = 0
         self._failed_at_s = -math.inf
         self._legs: set[asyncio.Timeout] = set()
@@ -139,6 +139,7 @@ class Engine:
             "requests": self.requests,
             "failures": self.failures,
             "held_blocks": self.held_blocks,
+            "quarantined_blocks": self.quarantined_blocks,
             "spilled_bytes": self.spilled_bytes,
             "cache_usage": self.cache_usage,
         }

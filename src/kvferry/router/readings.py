@@ -13,10 +13,12 @@ from kvferry.protocol.tickets import Endpoint
 
 _SAMPLE = re.compile(
     r"^(kvferry_pulls_total|kvferry_pull_seconds_sum|kvferry_held_blocks|kvferry_spilled_bytes"
+    r"|kvferry_pulled_bytes_total|kvferry_quarantined_blocks"
     r"|vllm:kv_cache_usage_perc|sglang:token_usage)(\{.*\})? (\S+)$",
     re.MULTILINE,
 )
 _OUTCOME = re.compile(r'[{,]outcome="([a-z_]{1,32})"')
+_TRANSPORT = re.compile(r'[{,]transport="([\w.-]{1,64})"', re.ASCII)
 _MAX_OUTCOMES = 64
 _STATUS = re.compile(r"^kvferry_status_info(\{.*\}) ", re.MULTILINE)
 _STATUS_LABEL = re.compile(r'[{,]status_(host|port|epoch)="([^"]{1,255})"')
@@ -27,7 +29,9 @@ MAX_CORES = 256
 class Reading:
     pulls: Counter[str] = field(default_factory=Counter)
     pull_seconds: float = 0.0
+    pulled_bytes: Counter[str] = field(default_factory=Counter)  # by transport
     held_blocks: int | None = None
+    quarantined_blocks: int = 0
     spilled_bytes: int = 0
     cache_usage: float | None = None
     status_ports: set[Endpoint] = field(default_factory=set)
@@ -43,6 +47,11 @@ class Reading:
                 reading.held_blocks = (reading.held_blocks or 0) + int(value)
             elif name == "kvferry_spilled_bytes":
                 reading.spilled_bytes += int(value)
+            elif name == "kvferry_quarantined_blocks":
+                reading.quarantined_blocks += int(value)
+            elif name == "kvferry_pulled_bytes_total":
+                if (way := _TRANSPORT.search(labels)) and len(reading.pulled_bytes) < _MAX_OUTCOMES:
+                    reading.pulled_bytes[way[1]] += int(value)
             elif name == "kvferry_pull_seconds_sum":
                 reading.pull_seconds += value
             elif name in ("vllm:kv_cache_usage_perc", "sglang:token_usage"):
@@ -57,7 +66,10 @@ class Reading:
     def since(self, earlier: "Reading") -> "Reading":
         if earlier.pulls - self.pulls:  # A counter went down, so the engine has restarted.
             return self
-        return Reading(self.pulls - earlier.pulls, max(self.pull_seconds - earlier.pull_seconds, 0))
+        seconds = max(self.pull_seconds - earlier.pull_seconds, 0)
+        return Reading(
+            self.pulls - earlier.pulls, seconds, self.pulled_bytes - earlier.pulled_bytes
+        )
 
 
 def _status_address(labels: dict[str, str]) -> Endpoint | None:

@@ -74,6 +74,7 @@ class Sight:
         self.totals = dict.fromkeys(_TOTALS, 0)
         self._pool, self._began_s = pool, time.monotonic()
         self._pulls: Counter[str] = Counter()
+        self._pulled_bytes: Counter[str] = Counter()
         self._pull_seconds = 0.0
         self._faults: deque[tuple[float, str, str]] = deque(maxlen=_MAX_FAULTS)
         self._means = {phase: _Mean() for phase in ("prefill", "handoff", "decode")}
@@ -121,6 +122,7 @@ class Sight:
         # SGLang's failures have been counted from its replies.
         pulls = Counter(ok=news.pulls["ok"]) if engine.sglang else news.pulls
         self._pulls += pulls
+        self._pulled_bytes += news.pulled_bytes
         self._pull_seconds += news.pull_seconds
         self._means["handoff"].add(news.pull_seconds, news.pulls["ok"])
         for code, count in pulls.items():
@@ -155,6 +157,7 @@ class Sight:
             **self.totals,
             "first_token_ms": split,
             "pulls": self._pulls,
+            "pulled_bytes": self._pulled_bytes,
             "faults": [
                 {"age_s": round(now_s - at_s, 1), "engine": url, "text": text}
                 for at_s, url, text in self._faults

@@ -44,6 +44,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     # The scheduler's hooks.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._scheduler.imports.quarantine.pool = gpu_block_pool
         if self._vllm_config.parallel_config.enable_fault_tolerance:
             faults.watch(gpu_block_pool, self._scheduler.on_engine_fault)
 

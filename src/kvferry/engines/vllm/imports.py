@@ -6,6 +6,7 @@ from typing import Any
 from kvferry.engines.vllm.choices import narrow_forcing
 from kvferry.engines.vllm.planes import captures
 from kvferry.engines.vllm.prompts import inputs_of
+from kvferry.engines.vllm.quarantine import Quarantine
 from kvferry.engines.vllm.shared import Shared, params_of
 from kvferry.errors import Failure, TransferError
 from kvferry.protocol.coordinator import Await, Ended, Load, Reserve
@@ -24,6 +25,7 @@ _UNRELEASED = (Failure.LAYOUT, Failure.WEIGHTS)
 class Imports:
     def __init__(self, shared: Shared) -> None:
         self.failed: set[str] = set()  # loads whose failure vLLM has not taken yet
+        self.quarantine = Quarantine(shared)
         self._shared = shared
         self._local_tokens: dict[Any, int] = {}
         self._loading: dict[Any, int] = {}  # how many tokens
@@ -47,6 +49,9 @@ class Imports:
             return
         if not shared.config.kv_transfer_config.is_kv_consumer or captures(shared.config):
             self._count_failure(request, "role", "this engine is a kv_producer, or captures")
+            shared.coordinator.abandon(ticket)
+        elif self.quarantine.is_full:
+            self._count_failure(request, "quarantine", "too many blocks are quarantined already")
             shared.coordinator.abandon(ticket)
         elif request.abort_immediately:
             # The front end rejected the request. This stand-in has its ticket, not its prompt.
@@ -95,6 +100,8 @@ class Imports:
     def on_ended(self, ended: Ended[Any]) -> bool:
         """True if vLLM can be told at once that the request's load is over."""
         request, cause, load = ended.request, ended.verdict.cause, ended.blocks
+        if ended.verdict.quarantined and isinstance(load, Load):
+            self.quarantine.hold(load)
         if request in self._doubted and not request.is_finished():
             cause = _LOST_PREFIX
         self._on_prefix.discard(request)

@@ -33,7 +33,9 @@ class SchedulerSide:
         self._pulse = start_heartbeats(config, settings, self._shared.secret, get_ip)
         core = Core()
         core.fail_answers_that_are_cut()
-        self.vitals = Vitals(self._shared, core, lambda: self.exports.senders, get_ip)
+        self.vitals = Vitals(
+            self._shared, core, self.imports.quarantine, lambda: self.exports.senders, get_ip
+        )
         # Only a step's statistics reach the HTTP server, so an idle engine takes one for this.
         self._unpublished = self.vitals.address is not None
         if self.vitals.address is not None:
@@ -92,6 +94,8 @@ class SchedulerSide:
                     sent.add(ended.request.request_id)
             elif self.imports.on_ended(ended):
                 received.add(ended.request.request_id)
+        for load in self.coordinator.take_cleared():
+            self.imports.quarantine.release(load)
         output.finished_recving, output.finished_sending = received or None, sent or None
 
     def take_stats(self) -> Stats | None:

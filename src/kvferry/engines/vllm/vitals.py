@@ -8,6 +8,7 @@ from kvferry.engines.kin import Kin
 from kvferry.engines.progress import Progress
 from kvferry.engines.status import StatusPort
 from kvferry.engines.vllm.core import Core
+from kvferry.engines.vllm.quarantine import Quarantine
 from kvferry.engines.vllm.shared import Shared
 from kvferry.errors import ConfigError
 from kvferry.protocol.heartbeats import join
@@ -23,11 +24,13 @@ class Vitals:
         self,
         shared: Shared,
         core: Core,
+        quarantine: Quarantine,
         senders: Callable[[], tuple[Endpoint, ...]],
         own_ip: Callable[[], str],
     ) -> None:
         self.progress = Progress()
         self._settings, self._core, self._senders = shared.settings, core, senders
+        self._quarantine = quarantine
         self._membership = _membership(shared.config.parallel_config)
         self._kin = Kin()  # The workers run by the time that vLLM builds its scheduler.
         self._faults, self._stages = 0, shared.stages
@@ -47,6 +50,7 @@ class Vitals:
             step_s=self.progress.step_s,
             stopped=self._kin.any_stopped(),
             stopping=self._core.is_stopping,
+            quarantine_full=self._quarantine.is_full,
             faults=self._faults,
             membership=self._membership,
             stages=self._stages,

@@ -59,7 +59,8 @@ function showEngine(find, engine, fullLoad) {
   const cacheTone = engine.cache_usage > NEARLY_FULL ? "warn" : "";
   write(find(".cache"), percent(engine.cache_usage), cacheTone);
   setBar(find(".cache-bar"), engine.cache_usage);
-  write(find(".held"), count(engine.held_blocks));
+  const lost = engine.quarantined_blocks ? ` + ${count(engine.quarantined_blocks)} quarantined` : "";
+  write(find(".held"), count(engine.held_blocks) + lost, lost ? "bad" : "");
   write(find(".requests"), count(engine.requests));
   write(find(".failures"), count(engine.failures), engine.failures ? "bad" : "");
 }
