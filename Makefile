@@ -2,7 +2,7 @@
 # make sglang     another one, with SGLang; test-sglang runs its tests
 # make demo       serve a small model, prefill and decode apart
 # make test       linters and tests; test-slow runs the long ones
-# make test-gpu   the device path's tests and benchmark; needs no engine
+# make test-gpu   tests and benchmarks of the device path and of NIXL, Mooncake and NCCL
 # make simulate   a million simulated handoffs
 # make fuzz       a coverage-guided run over the parsers
 # make bench      compare with NIXL and vllm-router
@@ -62,20 +62,21 @@ test: setup lint
 test-newest-vllm: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
 	$(PYTEST_ON_NEWEST_VLLM)
 
-test-slow: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM) $(DONE)/trainers
+test-slow: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM) $(DONE)/trainers $(DONE)/wires
 	$(BIN)/pytest -m 'slow and not long'
 	$(PYTEST_ON_NEWEST_VLLM) -m 'slow and not long'
 
-test-long: setup $(DONE)/dev $(DONE)/trainers
+test-long: setup $(DONE)/dev $(DONE)/trainers $(DONE)/wires
 	$(BIN)/pytest -m long
 
 test-sglang: sglang
 	$(SGLANG)/bin/pytest tests/sglang
 
-test-gpu: $(DONE)/project $(DONE)/dev
+test-gpu: $(DONE)/project $(DONE)/dev $(DONE)/wires
 	@$(BIN)/python -c 'import torch' 2>/dev/null || $(INSTALL) torch
-	$(BIN)/pytest -rs -m gpu tests/device
+	$(BIN)/pytest -rs -m gpu tests/device tests/transports
 	$(BIN)/python -m benchmarks.device
+	$(BIN)/python -m benchmarks.wires --device cuda
 
 simulate: $(DONE)/project
 	$(BIN)/python -m tests.simulator --handoffs 1000000
@@ -84,8 +85,9 @@ fuzz: $(DONE)/project
 	@$(INSTALL) -c $(PINS) atheris
 	$(BIN)/python -m tests.protocol.fuzz
 
-bench: setup $(DONE)/dev $(DONE)/bench
+bench: setup $(DONE)/dev $(DONE)/wires
 	$(BIN)/python -m benchmarks.transfer
+	$(BIN)/python -m benchmarks.wires
 	$(BIN)/python -m benchmarks.first_token
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.device --device cpu
@@ -126,8 +128,10 @@ $(DONE)/dev: $(DONE)/venv $(PINS) requirements/dev.txt
 	$(INSTALL) -r requirements/dev.txt
 	@touch $@
 
-$(DONE)/bench: $(DONE)/venv $(PINS) requirements/bench.txt
-	$(INSTALL) --no-deps -r requirements/bench.txt
+$(DONE)/wires: $(DONE)/venv $(PINS) $(wildcard requirements/wires*.txt)
+	if [ $(ENGINE) != cpu ] && nvidia-smi -L 2>/dev/null | grep -q '^GPU'; \
+	then $(INSTALL) -r requirements/wires-gpu.txt; \
+	else $(INSTALL) --no-deps -r requirements/wires.txt; fi
 	@touch $@
 
 # Little of these is ever imported, so compiling them all would cost more than it saves.

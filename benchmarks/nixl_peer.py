@@ -21,23 +21,29 @@ SETTINGS = {
 
 class Agent:
     def __init__(self, name, pool, setting):
-        os.environ.update(NIXL_LOG_LEVEL="ERROR", UCX_LOG_LEVEL="error", UCX_NET_DEVICES="lo")
-        from nixl_cu12._api import nixl_agent, nixl_agent_config
+        os.environ.update(NIXL_LOG_LEVEL="ERROR", UCX_LOG_LEVEL="error")
+        is_array = isinstance(pool, np.ndarray)
+        self._address = pool.ctypes.data if is_array else pool.data_ptr()
+        on_host = is_array or pool.is_cpu
+        self._kind, self._index = ("DRAM", 0) if on_host else ("VRAM", pool.device.index)
+        if on_host:
+            os.environ.update(UCX_NET_DEVICES="lo")
+        from nixl._api import nixl_agent, nixl_agent_config
 
         os.environ.update(setting)
         self._agent = nixl_agent(name, nixl_agent_config(False, backends=["UCX"]))
         for variable in setting:
             del os.environ[variable]
         self._pool = pool
-        self._agent.register_memory([(pool.ctypes.data, pool.nbytes, 0, "")], "DRAM")
+        self._agent.register_memory([(self._address, pool.nbytes, self._index, "")], self._kind)
 
     def card(self):
-        return self._agent.get_agent_metadata(), self._pool.ctypes.data
+        return self._agent.get_agent_metadata(), self._address, self._index
 
     def meet(self, card):
         peer = self._agent.add_remote_agent(card[0])
-        self._local = self._agent.prep_xfer_dlist("", self._pieces(self._pool.ctypes.data), "DRAM")
-        self._remote = self._agent.prep_xfer_dlist(peer, self._pieces(card[1]), "DRAM")
+        self._local = self._agent.prep_xfer_dlist("", self._pieces(*self.card()[1:]), self._kind)
+        self._remote = self._agent.prep_xfer_dlist(peer, self._pieces(*card[1:]), self._kind)
 
     def serve(self):
         """Drive the source's end until the reader says that it has finished."""
@@ -57,7 +63,9 @@ class Agent:
         self._agent.release_xfer_handle(handle)
         return seconds
 
-    def _pieces(self, address):
+    def _pieces(self, address, index):
         size_bytes = self._pool[0, 0].nbytes
         starts = address + np.arange(LAYERS * self._pool.shape[1], dtype=np.uint64) * size_bytes
-        return np.stack([starts, np.full_like(starts, size_bytes), np.zeros_like(starts)], axis=1)
+        return np.stack(
+            [starts, np.full_like(starts, size_bytes), np.full_like(starts, index)], axis=1
+        )

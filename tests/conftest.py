@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("tests.engines.pair", "tests.scheduler.pair")
 
 def pytest_addoption(parser):
     parser.addoption("--expect-vllm", metavar="VERSION", help="fail unless this vLLM is imported")
+    parser.addoption("--transport", help="run the library's and the layouts' tests over this one")
 
 
 def pytest_configure(config):

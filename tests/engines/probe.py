@@ -1,6 +1,11 @@
 """Runs inside an engine's workers, and is called through /collective_rpc."""
 
+import os
 import re
+
+import psutil
+
+from tests.rigs.waiting import wait_until
 
 
 class Probe:
@@ -31,6 +36,23 @@ class Probe:
         runner = self.model_runner
         make = runner.model.make_empty_intermediate_tensors
         runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
+
+    def process_id(self):
+        return os.getpid()
+
+    def freeze_at_next_read(self, pid):
+        """Stop that process when it has said where its pieces lie, before any is read."""
+        from kvferry.transport.one_sided import wire
+
+        batches, sender = wire.batches, psutil.Process(int(pid))
+
+        def freeze(*args):
+            wire.batches = batches
+            sender.suspend()
+            wait_until(lambda: sender.status() == psutil.STATUS_STOPPED, "the sender to stop")
+            return batches(*args)
+
+        wire.batches = freeze
 
     def declared_packings(self):
         return [layer.cuts.packing for _, layer in _worker_side().rank.sender._cache.layout.layers]

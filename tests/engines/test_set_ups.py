@@ -1,6 +1,5 @@
 """Other ways to run a real engine either hand off, or are refused by name."""
 
-import os
 import subprocess
 import sys
 
@@ -8,9 +7,9 @@ import httpx
 import pytest
 
 from tests.launch.command import Command
-from tests.liveness.test_real_faults import ISOLATED
-from tests.rigs.engines import ROOT, EngineExited
+from tests.rigs.engines import EngineExited
 from tests.rigs.handoffs import connector
+from tests.rigs.isolation import run_isolated
 from tests.rigs.waiting import wait_until
 
 
@@ -45,17 +44,7 @@ def test_status_names_another_block_size_before_any_request(start, pair, tmp_pat
 @pytest.mark.long
 @pytest.mark.usefixtures("zygote")  # Which skips where real engines cannot run.
 def test_data_parallel_ranks(models, tmp_path):
-    if subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode:
-        pytest.skip("it needs `unshare`, `ip` and the right to make a network namespace")
-    run = subprocess.run(
-        [*ISOLATED, sys.executable, "-m", "tests.engines.data_parallel", models.llama(), tmp_path],
-        cwd=ROOT,
-        env=os.environ | {"HF_HUB_OFFLINE": "1"},
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    assert run.returncode == 0, f"{run.stderr}\nThe logs are in {tmp_path}."
+    run_isolated("tests.engines.data_parallel", models.llama(), tmp_path)
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def as_tensors(arguments):
     return arguments | {"layers": layers, "device": "cpu"}
 
 
-def hand_off(seed, most_ranks, staged=False):
+def hand_off(seed, most_ranks, staged=False, named=None):
     rng = random.Random(seed)
     heads, layers, tokens = rng.choice((1, 2, 4, 6, 8, 16)), rng.randint(1, 4), rng.randint(1, 30)
     source, target = (Shape.random(rng, heads, layers, most_ranks) for _ in range(2))
@@ -49,6 +49,8 @@ def hand_off(seed, most_ranks, staged=False):
             options = prepare(cache.arguments) | {
                 "spill_bytes": spills << 20,
                 "spill_after_s": 1e-6,
+                "transport": named or "auto",
+                "trusted_network": bool(named),
             }
             senders.append(stack.enter_context(kvferry.Sender(**options)))
             offers.append(
@@ -64,7 +66,11 @@ def hand_off(seed, most_ranks, staged=False):
             cache = RankCache(target, place, heads, pool)
             blocks, transport = random_blocks(rng, cache, tokens, pool), rng.choice(("shm", "tcp"))
             receiver = stack.enter_context(
-                kvferry.Receiver(**prepare(cache.arguments), transport=transport)
+                kvferry.Receiver(
+                    **prepare(cache.arguments),
+                    transport=named or transport,
+                    trusted_network=bool(named),
+                )
             )
             wanted = [ids[skip:] for ids in blocks]
             receiver.pull(ticket, wanted, binding=BINDING, skip=skip, tokens=tokens).result(WAIT_S)
@@ -86,8 +92,8 @@ def check_rows(cache, blocks, tokens):
 @pytest.mark.parametrize(
     "seed", [*range(30), *(pytest.param(s, marks=pytest.mark.long) for s in range(30, 150))]
 )
-def test_every_row_arrives_between_engines_of_up_to_16_ranks(seed):
-    hand_off(seed, most_ranks=16)
+def test_every_row_arrives_between_engines_of_up_to_16_ranks(seed, pytestconfig):
+    hand_off(seed, most_ranks=16, named=pytestconfig.getoption("--transport"))
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -3,7 +3,13 @@ import pytest
 from tests.library.ends import Ends
 
 
-@pytest.fixture(params=["tcp", "shm"])
+def pytest_generate_tests(metafunc):
+    if "ends" in metafunc.fixturenames:
+        named = metafunc.config.getoption("--transport")
+        metafunc.parametrize("ends", [named] if named else ["tcp", "shm"], indirect=True)
+
+
+@pytest.fixture
 def ends(request):
     with Ends(request.param) as ends:
         yield ends

@@ -35,7 +35,7 @@ class Ends(contextlib.ExitStack):
         self.source, self.target = cache(seed=1), cache()
 
     def sender(self, layers=None, **options):
-        options = {"secret": SECRET} | options
+        options = {"secret": SECRET, "transport": self.transport} | options
         return self.enter_context(kvferry.Sender(layers or self.source, **options))
 
     def receiver(self, layers=None, **options):

@@ -1,0 +1,102 @@
+"""These tests need torch, NIXL and Mooncake but no engine. `make test-gpu` runs them on a GPU."""
+
+import contextlib
+import importlib.util
+from dataclasses import dataclass, field
+
+import pytest
+
+from tests.rigs.isolation import lacks
+from tests.transports.nursery import Nursery
+
+
+@dataclass(frozen=True)
+class Way:
+    transport: str
+    device: str = "cpu"
+    environment: dict = field(default_factory=dict)
+    # Whether a read from a frozen sender outlives its pull. None: that depends on the hardware.
+    lingers: bool | None = False
+
+    @property
+    def may_abort_sender(self):
+        """UCX's emulation of reads takes any failure to send a reply for fatal."""
+        return self.environment.get("UCX_TLS") == "tcp"
+
+    @property
+    def name(self):
+        return self.transport.partition(":")[0]
+
+
+WAYS = {
+    "tcp": Way("tcp"),
+    "shm": Way("shm"),
+    "nixl": Way("nixl", lingers=None),
+    "nixl-over-tcp": Way("nixl", environment={"UCX_TLS": "tcp"}, lingers=True),
+    "mooncake": Way("mooncake", environment={"MC_FORCE_TCP": "1"}, lingers=True),
+    "gloo": Way("collective:gloo"),
+}
+GPU_WAYS = {
+    "nixl-cuda": Way("nixl", "cuda", lingers=None),
+    "mooncake-cuda": Way("mooncake", "cuda", lingers=None),
+    "nccl": Way("collective:nccl", "cuda"),
+    "flagcx": Way("collective:flagcx", "cuda"),
+}
+
+
+@pytest.fixture(scope="package")
+def nursery():
+    with contextlib.closing(Nursery(UCX_LOG_LEVEL="error", MC_LOG_LEVEL="ERROR")) as nursery:
+        yield nursery
+
+
+@pytest.fixture(params=[*WAYS, *(pytest.param(name, marks=pytest.mark.gpu) for name in GPU_WAYS)])
+def way(request):
+    if request.param in GPU_WAYS:
+        import torch
+
+        # NCCL refuses two ranks on one device.
+        needed = 2 if GPU_WAYS[request.param].name == "collective" else 1
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"it needs {needed} GPUs")
+        if request.param == "flagcx" and not importlib.util.find_spec("flagcx"):
+            pytest.skip("FlagCX is not installed")
+    if request.param == "mooncake":
+        import ctypes.util
+
+        if not ctypes.util.find_library("ibverbs"):
+            lacks("libibverbs")
+    return (WAYS | GPU_WAYS)[request.param]
+
+
+@pytest.fixture
+def spawn(nursery):
+    """Starts an object in a process that is killed when the test ends."""
+    children = []
+
+    def spawn(kind, *args, **options):
+        children.append(nursery.start(kind, *args, **options))
+        return children[-1]
+
+    yield spawn
+    for child in children:
+        child.kill()
+
+
+@pytest.fixture
+def start(spawn, way):
+    """Starts an end. The first is meant to receive, and has a device to itself if there are two."""
+    from tests.transports.end import End
+
+    ends = []
+
+    def start(**options):
+        device = way.device
+        if device == "cuda":
+            import torch
+
+            device = f"cuda:{min(len(ends), 1, torch.cuda.device_count() - 1)}"
+        ends.append(spawn(End, way.transport, device, environment=way.environment, **options))
+        return ends[-1]
+
+    return start
