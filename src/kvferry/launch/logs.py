@@ -11,7 +11,7 @@ _LINE_CHARS = 600
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:9] ", of which either half may be absent.
 _PREFIX = re.compile(r"(\(\w+ pid=\d+\) ?)*((?P<level>[A-Z]+) [\d-]+ [\d:]+ \[[^\]]*\] ?)?")
-_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)(: |$)|[\w.-]+: error: ")
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)(: |$)|[\w.-]+( serve)?: error: ")
 # What the outer processes raise once an inner one has died.
 _ECHO = re.compile(r"initialization failed|See (the )?(root cause|stack trace)|EngineDeadError")
 _STAGES = {
