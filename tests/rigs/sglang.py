@@ -5,12 +5,14 @@ prefill.wait_ready().lobby   # what a request needs beside its room
 """
 
 import json
+import math
 import shutil
 import socket
 import sys
 import tempfile
 from collections.abc import Mapping
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +80,10 @@ class SGLangEngines:
             argv += ["--disaggregation-bootstrap-port", lobby_port]
         if role == "decode":
             argv += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
+        sizes = [size for flag, size in pairwise(flags) if str(flag).endswith("p-size")]
         own = {
+            # Without this, SGLang wants a NUMA node for each rank.
+            "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * math.prod(map(int, sizes))),
             "KVFERRY_SGLANG": json.dumps(settings or {}),
             "TMPDIR": tempfile.mkdtemp(dir=self._scratch),
         }

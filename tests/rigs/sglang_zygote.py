@@ -36,7 +36,20 @@ def preload() -> None:
     gc.freeze()
 
 
+def without_pinning() -> None:
+    """SGLang's adapters pin their tensors, which torch refuses without an accelerator."""
+    import torch
+
+    def unpinned(make):
+        return lambda *args, pin_memory=False, **options: make(*args, **options)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
 def serve(argv: list[str]) -> None:
+    if "--lora-paths" in argv:
+        without_pinning()
     sys.argv = ["sglang", *argv]
     runpy.run_module("sglang.launch_server", run_name="__main__")
 

@@ -26,7 +26,8 @@ def body(prompt, tokens=8, **sampling):
 
 class Pair:
     def __init__(self, plain, prefill, decode):
-        self.plain, self.prefill, self.decode = (e.wait_ready() for e in (plain, prefill, decode))
+        self.plain = plain and plain.wait_ready()
+        self.prefill, self.decode = prefill.wait_ready(), decode.wait_ready()
 
     @classmethod
     def start(cls, engines, model, *flags, prefill=(), decode=(), **options):

@@ -100,8 +100,12 @@ class Leg:
         return min(end.poll() for end in self.ends)
 
     def wait(self, state):
-        wait_until(lambda: self.poll() in (state, KVPoll.Failed), f"poll {state}", 20, 0.0005)
-        assert self.poll() == state, self.ends[0].handoff.error
+        def reached():
+            return [poll] if (poll := self.poll()) in (state, KVPoll.Failed) else None
+
+        assert wait_until(reached, f"poll {state}", 20, 0.0005) == [state], self.ends[
+            0
+        ].handoff.error
         return self
 
     def abort(self):

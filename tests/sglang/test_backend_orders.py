@@ -13,6 +13,7 @@ import torch
 from kvferry.engines.sglang.rooms import Left, Ready, Started
 from kvferry.errors import TransferError
 from kvferry.protocol.messages import Refusal
+from kvferry.transfer import lanes
 from tests.library.ends import Stall
 from tests.rigs.waiting import wait_until
 from tests.sglang.ranks import PROMPT, KVPoll, Site, finish
@@ -34,6 +35,11 @@ def pair(site, request):
 
 def meet(pair, **options):
     return tuple(engine.request(**options) for engine in pair)
+
+
+def wait_to_meet(*legs):
+    visits = [end.handoff.visit for leg in legs for end in leg.ends]
+    wait_until(lambda: all(visit.ticket for visit in visits), "the legs to meet", 20, 0.0005)
 
 
 def stall_after_one_layer(site, prefill, rank=0):
@@ -155,7 +161,7 @@ def _late_failure(sending, receiving):
         leg.abort()
         handoff = leg.ends[0].handoff
         handoff.visit._link.line.send(Left(handoff._id, Refusal.of(FAULT)))
-    receiving.ranks[0].side.canceller.cancel(receiving.ends[0].handoff.visit.ticket.result())
+    receiving.ranks[0].side.canceller.cancel(receiving.ends[0].handoff.visit.ticket)
 
 
 def _late_completion(sending, receiving):
@@ -208,7 +214,7 @@ def test_what_comes_late_from_a_rooms_last_use_changes_nothing(site, last_use, l
 def test_an_abort_before_any_metadata_ends_both_legs_at_once(site, who):
     pair = site.pair(tp=2)
     legs = meet(pair)
-    legs[1].wait(KVPoll.WaitingForInput)
+    wait_to_meet(*legs)
     legs[who].abort()
     assert "kvferry cancelled: the request was aborted" in legs[1 - who].failure()
     legs[who].failure()
@@ -219,11 +225,15 @@ def test_an_abort_before_any_metadata_ends_both_legs_at_once(site, who):
 @pytest.mark.parametrize("who", [0, 1], ids=["prefill", "decode"])
 def test_an_abort_before_the_other_leg_has_come_leaves_the_room_usable(site, who):
     pair = site.pair()
-    alone = pair[who].request()
-    alone.abort()
-    alone.failure()
-    site.assert_idle()
-    finish(*meet(pair))
+    for token in range(50):  # Its notes race with those of the room's next use.
+        alone = pair[who].request()
+        alone.abort()
+        alone.failure()
+        receiving, sending = pair[1].request(), pair[0].request()
+        receiving.receive([4, 5, 6])
+        sending.begin().send([1, 2, 3], token=token)
+        assert receiving.token() == token
+        sending.wait(KVPoll.Success).clear()
 
 
 def test_three_samples_and_another_prompt_share_a_room(site):
@@ -289,7 +299,7 @@ def _use_rooms(pair, rooms):
     for first in range(rooms.start, rooms.stop, 100):
         legs = [meet(pair, room=room, prompt=[1]) for room in range(first, first + 100)]
         for at, (sending, receiving) in enumerate(legs):
-            receiving.wait(KVPoll.WaitingForInput)
+            wait_to_meet(sending, receiving)
             if at % 10 < 2:
                 (sending, receiving)[at % 10].abort()
             else:
@@ -310,19 +320,20 @@ def _use_rooms(pair, rooms):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("count", [1000, pytest.param(100_000, marks=pytest.mark.long)])
-def test_many_rooms_leave_nothing_behind(site, count):
+def test_many_rooms_leave_nothing_behind(site, count, monkeypatch):
     def footprint():
         site.assert_idle()
+        wait_until(lambda: threading.active_count() == threads, "idle connections to close")
         gc.collect()
-        return sys.getallocatedblocks(), threading.active_count(), psutil.Process().num_fds()
+        return sys.getallocatedblocks(), psutil.Process().num_fds()
 
+    monkeypatch.setattr(lanes, "IDLE_S", 0.3)
     pair = site.pair()
+    threads = threading.active_count() + 2 * 4  # Each rank has a line to the lobby.
     _use_rooms(pair, range(300))
-    before = footprint()
+    blocks, files = footprint()
     _use_rooms(pair, range(300, 300 + count))
-    blocks, threads, files = (a - b for a, b in zip(footprint(), before, strict=True))
     assert pair[1].ranks[0].count("kvferry_pulls_total", outcome="ok") == (300 + count) * 7 // 10
-    # One object for each room would be over this. Up to 32 connections come and go.
-    assert blocks < 900 + 100 * max(threads, 0)
-    assert threads <= 64
-    assert files <= 64
+    blocks_after, files_after = footprint()
+    assert blocks_after - blocks < 700  # Less than one object for each room, even of the fewest.
+    assert files_after == files

@@ -44,7 +44,6 @@ def test_parties_meet_only_when_all_their_ranks_have_come():
     assert rooms.on_note("p", Enter(P, b"key", 0, 1, "ticket")) == []
     for _ in range(2):  # One rank twice is not two ranks.
         assert rooms.on_note("d0", Enter(D, b"key", 0, 2)) == []
-    assert rooms.on_note("d0", Ready(D, 0)) == []
     assert rooms.on_note("d1", Enter(D, b"key", 1, 2)) == [
         ("p", Met(P, "ticket")),
         *((line, Met(D, "ticket")) for line in ("d0", "d1")),
@@ -53,6 +52,32 @@ def test_parties_meet_only_when_all_their_ranks_have_come():
     assert rooms.on_note("d1", Ready(D, 16)) == [("p", Ready(P, 16))]
     assert rooms.on_note("p", Started(P)) == [("d0", Started(D)), ("d1", Started(D))]
     assert len(rooms) == 0
+
+
+def test_a_decode_party_that_gave_up_on_its_way_does_not_take_the_next_prefill_with_it():
+    rooms, why = Rooms(), Refusal("cancelled", "")
+    rooms.on_note("p", Enter(P, b"key", 0, 1, "ticket"))
+    rooms.on_note("late", Enter(OTHER, b"key", 0, 1))
+    rooms.on_note("d", Enter(D, b"key", 0, 1))
+    assert rooms.on_note("late", Left(OTHER, why, has_met=False)) == [
+        ("late", Left(OTHER, why)),
+        ("p", Met(P, None)),
+        ("p", Met(P, "ticket")),
+        ("d", Met(D, "ticket")),
+    ]
+
+
+def test_a_prefill_party_that_gave_up_on_its_way_does_not_take_the_next_decode_with_it():
+    rooms, why = Rooms(), Refusal("cancelled", "")
+    rooms.on_note("d", Enter(D, b"key", 0, 1))
+    rooms.on_note("late", Enter(OTHER, b"key", 0, 1, "stale"))
+    rooms.on_note("d", Ready(D, 16))
+    assert ("d", Met(D, None)) in rooms.on_note("late", Left(OTHER, why, has_met=False))
+    assert rooms.on_note("p", Enter(P, b"key", 0, 1, "ticket")) == [
+        ("p", Met(P, "ticket")),
+        ("d", Met(D, "ticket")),
+        ("p", Ready(P, 16)),
+    ]
 
 
 def test_a_rank_that_hangs_up_ends_its_parties_and_their_partners():
@@ -111,7 +136,7 @@ def test_a_lobby_that_nobody_needs_is_forgotten_and_dialled_again(lobby, monkeyp
         for _ in range(2):
             prefill = lobbies.enter(address, Enter(P, b"key", 0, 1, "ticket"), errors.append)
             decode = lobbies.enter(address, Enter(D, b"key", 0, 1), errors.append)
-            assert decode.ticket.result(20) == "ticket"
+            wait_until(lambda d=decode: d.ticket == "ticket", "the meeting", 20, 0.001)
             prefill.say_started()
             decode.started.result(20)
             wait_until(lambda: not lobbies._links, "the link to be closed", 20, 0.005)

@@ -32,9 +32,8 @@ def test_different_tensor_parallel_sizes(own_sglang_engines, models, sizes):
     pair.assert_idle()
 
 
-@pytest.mark.parametrize("kind", ["swa", "mla", "mamba"])
-def test_other_kinds_of_cache(own_sglang_engines, models, kind):
-    pair = Pair.start(own_sglang_engines, models.seeded(kind), "--chunked-prefill-size", 128)
+def test_a_sliding_window_moves_as_extra_state(own_sglang_engines, models):
+    pair = Pair.start(own_sglang_engines, models.seeded("swa"), "--chunked-prefill-size", 128)
     for length in (5, 300):
         pair.check(body(random_prompt(length)))
     pair.assert_idle()

@@ -71,6 +71,7 @@ class Export(Handoff):
 
     def _open(self, binding: bytes) -> str:
         self._offer = self._side.sender.open(binding=binding, handoff=self._id)
+        self._offer.released.add_done_callback(self._side.wake)
         return self._side.ticket(self._id)
 
     def _transfer_error(self) -> TransferError | None:

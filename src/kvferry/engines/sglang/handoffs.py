@@ -93,7 +93,7 @@ class Handoff(abc.ABC):
     def _check_time(self) -> None:
         """For what comes before the transfer, which has limits of its own."""
         settings, room = self._side.settings, self._request.room
-        is_alone = self.visit is not None and not self.visit.ticket.done()
+        is_alone = self.visit is not None and self.visit.ticket is None
         is_due = is_alone and not self._request.is_recomputed
         limit_s = settings.meet_timeout_s if is_due else settings.max_hold_s
         if time.monotonic() - self._began_s < limit_s:

@@ -22,7 +22,7 @@ class Import(Handoff):
         if error is not None or (pull is not None and pull.exception() is not None):
             return Poll.FAILED
         if pull is None:
-            has_met = self.visit is not None and self.visit.ticket.done()
+            has_met = self.visit is not None and self.visit.ticket is not None
             return Poll.WAITING_FOR_INPUT if has_met else Poll.BOOTSTRAPPING
         if self._row is not None:
             self._side.pages.unpack(self._row)
@@ -40,18 +40,19 @@ class Import(Handoff):
         self.visit.started.add_done_callback(lambda _: self._begin(*target))
 
     def _begin(self, blocks: list[list[int]], skip: list[int]) -> None:
-        assert self.visit is not None
+        assert self.visit is not None and self.visit.ticket is not None
         try:
             with self._lock:
                 if self._error is None:
                     self._pull = self._side.receiver.pull(
-                        self.visit.ticket.result(0),
+                        self.visit.ticket,
                         blocks,
                         binding=self._binding,
                         skip=skip,
                         tokens=self._request.tokens,
                         timeout_s=self._side.settings.max_hold_s,  # It lasts as long as prefill.
                     )
+                    self._pull.add_done_callback(self._side.wake)
         except KVFerryError as error:
             self.fail(error)
 
@@ -76,6 +77,6 @@ class Import(Handoff):
             self._side.metrics.add_pull(self._pull.result(), self._request.tokens - self._cached)
             return
         self._side.metrics.add_failed_pull(error.code.value)
-        if self.visit is not None and self.visit.ticket.done():
+        if self.visit is not None and self.visit.ticket is not None:
             # A release goes by binding, so it would miss an offer from other weights.
-            self._side.canceller.cancel(self.visit.ticket.result())
+            self._side.canceller.cancel(self.visit.ticket)

@@ -334,6 +334,11 @@ def _step(side: Side, original: Call, *args: Any, **options: Any) -> Any:
         side.progress.on_step_ended()
 
 
+def _on_idle(side: Side, original: Call, scheduler: Any) -> None:
+    original(scheduler)
+    side.rest()
+
+
 def _update_weights(side: Side, original: Call, *args: Any, **options: Any) -> Any:
     side.on_weights_changing()
     return original(*args, **options)
@@ -389,6 +394,7 @@ _HOOKS: dict[str, Call] = {
     f"{_RETIRER}.release": _release,
     f"{_SCHEDULER}.run_batch": _with_side(_run_batch),
     f"{_SCHEDULER}.process_batch_result": _with_side(_step),
+    f"{_SCHEDULER}.on_idle": _with_side(_on_idle),
     f"{_SCHEDULER}.record_weight_version_change": _with_side(_name_weights),
     f"{_UPDATER}.update_weights_from_disk": _with_side(_update_weights),
     f"{_UPDATER}.update_weights_from_ipc": _with_side(_update_weights),

@@ -32,6 +32,6 @@ def _post(handoff: Handoff, host: str, port: int, body: dict[str, Any], timeout_
     except (OSError, http.client.HTTPException) as error:
         problem = repr(error)
     # Once the two have met, the handoff itself tells how it ends.
-    if problem and handoff.visit is not None and not handoff.visit.ticket.done():
+    if problem and handoff.visit is not None and handoff.visit.ticket is None:
         detail = f"the prefill engine did not take the retracted request: {problem}"
         handoff.fail(TransferError(Failure.UNREACHABLE, detail))

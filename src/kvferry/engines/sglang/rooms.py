@@ -5,7 +5,9 @@ and a decode party meet if their keys are equal, which digest the room and the r
 Then decode says when it has pages, and prefill when it starts to compute. With that the lobby
 forgets both, and the handoff goes on between sender and receiver.
 
-Only `Enter` names a room. So whatever comes late from a room's last use finds no party.
+Only `Enter` names a room, so any other note that comes late from a room's last use finds no party.
+A late `Enter` can meet the next use. But its `Left` then says that it gave up before it had heard
+of a meeting, and its partner waits again.
 """
 
 from collections.abc import Hashable
@@ -43,7 +45,7 @@ class Enter(_Note, frozen=True):
 
 class Met(_Note, frozen=True):
     party: Id
-    ticket: str
+    ticket: str | None  # None takes the meeting back.
 
 
 class Ready(_Note, frozen=True):
@@ -62,6 +64,7 @@ class Started(_Note, frozen=True):
 class Left(_Note, frozen=True):
     party: Id
     why: Refusal
+    has_met: bool = True  # as far as the rank that leaves has heard
 
 
 Note = Greeting | Enter | Met | Ready | Started | Left
@@ -72,6 +75,7 @@ class _Party(Generic[L]):
     first: Enter
     lines: dict[int, L] = field(default_factory=dict)  # by rank
     partner: "_Party[L] | None" = None
+    cached_tokens: int | None = None  # once it is ready
 
     @property
     def id(self) -> str:
@@ -101,12 +105,16 @@ class Rooms(Generic[L]):
         if (party := self._parties.get(note.party)) is None:
             return []
         if isinstance(note, Left):
-            return self._end(party, note.why)
-        if (partner := party.partner) is None or party.is_prefill != isinstance(note, Started):
+            return self._leave(party, note)
+        if isinstance(note, Ready):
+            if party.is_prefill or party.cached_tokens is not None:
+                return []
+            party.cached_tokens = note.cached_tokens
+            return _tell_ready(party)
+        if (partner := party.partner) is None or not party.is_prefill:
             return []
-        if isinstance(note, Started):
-            del self._parties[party.id], self._parties[partner.id]
-        return _tell(partner, msgspec.structs.replace(note, party=partner.id))
+        del self._parties[party.id], self._parties[partner.id]
+        return _tell(partner, Started(partner.id))
 
     def on_hang_up(self, line: L) -> list[tuple[L, Note]]:
         why = Refusal(Failure.INTERRUPTED.value, "a rank of one of the two engines is gone")
@@ -127,16 +135,29 @@ class Rooms(Generic[L]):
         party.lines[note.rank] = line
         if note.key != party.first.key:
             return self._end(party, Refusal(Failure.BINDING.value, "the ranks' requests differ"))
-        if len(party.lines) < party.first.ranks:
-            return []
-        if (others := self._waiting.get((note.key, not party.is_prefill))) is None:
-            self._waiting.setdefault((note.key, party.is_prefill), {})[party.id] = party
+        return self._match(party) if len(party.lines) == party.first.ranks else []
+
+    def _match(self, party: _Party[L]) -> list[tuple[L, Note]]:
+        key = party.first.key
+        if (others := self._waiting.get((key, not party.is_prefill))) is None:
+            self._waiting.setdefault((key, party.is_prefill), {})[party.id] = party
             return []
         partner = next(iter(others.values()))
         self._stop_waiting(partner)
         party.partner, partner.partner = partner, party
-        ticket = party.first.ticket or partner.first.ticket
-        return [told for one in (partner, party) for told in _tell(one, Met(one.id, ticket))]
+        prefill, decode = (party, partner) if party.is_prefill else (partner, party)
+        ticket = prefill.first.ticket
+        met = _tell(prefill, Met(prefill.id, ticket)) + _tell(decode, Met(decode.id, ticket))
+        return met + _tell_ready(decode)
+
+    def _leave(self, party: _Party[L], note: Left) -> list[tuple[L, Note]]:
+        partner = party.partner
+        # Once prefill has heard how much a decode party has cached, it serves no other.
+        if partner is None or note.has_met or party.cached_tokens is not None:
+            return self._end(party, note.why)
+        party.partner = partner.partner = None
+        told = self._end(party, note.why) + _tell(partner, Met(partner.id, None))
+        return told + self._match(partner)
 
     def _end(self, party: _Party[L], why: Refusal) -> list[tuple[L, Note]]:
         self._stop_waiting(party)
@@ -156,3 +177,9 @@ class Rooms(Generic[L]):
 
 def _tell(party: _Party[L], note: Note) -> list[tuple[L, Note]]:
     return [(line, note) for line in party.lines.values()]
+
+
+def _tell_ready(decode: _Party[L]) -> list[tuple[L, Note]]:
+    if decode.partner is None or decode.cached_tokens is None:
+        return []
+    return _tell(decode.partner, Ready(decode.partner.id, decode.cached_tokens))

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 from kvferry.engines.progress import Progress
 from kvferry.engines.sglang.metrics import Metrics
 from kvferry.engines.sglang.pages import Pages
-from kvferry.engines.sglang.settings import Settings
+from kvferry.engines.sglang.settings import TRANSPORTS, Settings
 from kvferry.engines.sglang.visits import Lobbies
 from kvferry.engines.sglang.weights import Weights
 from kvferry.engines.status import StatusPort
@@ -20,6 +21,8 @@ from kvferry.protocol.messages import Card
 from kvferry.protocol.tickets import Endpoint, Ticket
 from kvferry.transfer import Canceller, Receiver, Sender
 from kvferry.transfer.secret import load_secret
+
+_REST_S = 0.001  # A new request does not end a rest.
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ class Side:
         self.progress = Progress()
         self.handoffs: set[_Open] = set()
         self._secret = secret = load_secret()
-        self.lobbies = Lobbies(secret, None if is_prefill else settings.prefill_hosts)
+        self._news = threading.Event()
+        self.lobbies = Lobbies(secret, None if is_prefill else settings.prefill_hosts, self.wake)
         self._host = settings.host or ("127.0.0.1" if secret.loopback_only else seat.own_ip())
         self._ends: list[Any] = [self.lobbies]
         own = self._open_sender(seat) if is_prefill else None
@@ -64,6 +68,15 @@ class Side:
 
     def ticket(self, handoff: str) -> str:
         return self._secret.signer.sign(Ticket(handoff, self._senders, self.settings.lease_s))
+
+    def rest(self) -> None:
+        """A scheduler that only waits for handoffs would spin, and take their core and the GIL."""
+        if self.handoffs:
+            self._news.wait(_REST_S)
+            self._news.clear()
+
+    def wake(self, *_: object) -> None:
+        self._news.set()
 
     def on_weights_changing(self) -> None:
         self.weights.forget()
@@ -91,7 +104,8 @@ class Side:
         return self.sender.endpoint
 
     def _open_receiver(self) -> None:
-        self.receiver = Receiver(transport=self.settings.transport, **self._cache_arguments())
+        transport = self.settings.transport.replace("auto", ",".join(TRANSPORTS))
+        self.receiver = Receiver(transport=transport, **self._cache_arguments())
         self.canceller = Canceller()
         self._ends += [self.receiver, self.canceller]
 

@@ -26,7 +26,7 @@ class Visit:
     """One request's stay. Its futures only ever succeed; a failure goes to `on_failure`."""
 
     def __init__(self, party: str, link: "_Link", on_failure: OnFailure) -> None:
-        self.ticket: Future[str] = Future()  # when it has met its partner
+        self.ticket: str | None = None  # while it has a partner
         self.cached_tokens: Future[int] = Future()  # on prefill, when decode has pages
         self.started: Future[None] = Future()  # on decode, when prefill computes
         self.on_failure = on_failure
@@ -43,14 +43,13 @@ class Visit:
         self._end_with(Started(self._party))
 
     def leave(self, error: TransferError) -> None:
-        self._end_with(Left(self._party, Refusal.of(error)))
+        self._end_with(Left(self._party, Refusal.of(error), self.ticket is not None))
 
     def hear(self, note: Note) -> None:
         if isinstance(note, Met):
-            self.ticket.set_result(note.ticket)
+            self.ticket = note.ticket
         elif isinstance(note, Ready):
-            if not self.cached_tokens.done():  # Each of decode's ranks says it.
-                self.cached_tokens.set_result(note.cached_tokens)
+            self.cached_tokens.set_result(note.cached_tokens)
         elif self._link.visits.pop(self._party, None):
             if isinstance(note, Left):
                 self.on_failure(note.why.error())
@@ -72,8 +71,13 @@ class _Link:
 class Lobbies:
     """A lobby is dialled when first needed, and forgotten when it hangs up or nobody needs it."""
 
-    def __init__(self, secret: Secret, hosts: Sequence[str] | None = None) -> None:
-        self._secret, self._hosts = secret, hosts
+    def __init__(
+        self,
+        secret: Secret,
+        hosts: Sequence[str] | None = None,
+        on_note: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._secret, self._hosts, self._on_note = secret, hosts, on_note
         self._lock = threading.Lock()
         self._links: dict[Address, _Link] = {}
 
@@ -145,6 +149,7 @@ class Lobbies:
                     link.http_port.set_result(note.http_port)
                 elif visit := link.visits.get(note.party):
                     visit.hear(note)
+                    self._on_note()
 
     def _forget(self, address: Address, link: _Link) -> None:
         if self._links.get(address) is link:

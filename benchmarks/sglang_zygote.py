@@ -1,0 +1,32 @@
+"""SGLang engines that note when a transfer begins and ends, whatever their backend."""
+
+import os
+import time
+
+from tests.rigs import sglang_zygote, zygote
+
+STAMPS = "KVFERRY_BENCHMARK_STAMPS"
+
+
+def preload():
+    sglang_zygote.preload()
+    from sglang.srt.disaggregation.decode import DecodeTransferQueue
+    from sglang.srt.managers.scheduler import Scheduler
+
+    _stamp_before(Scheduler, "_send_kv")
+    _stamp_before(DecodeTransferQueue, "_commit_transfer_to_req")
+
+
+def _stamp_before(owner, name):
+    method = getattr(owner, name)
+
+    def stamped(*args, **options):
+        with open(os.environ[STAMPS], "a") as stamps:
+            print(name, time.monotonic(), file=stamps)
+        return method(*args, **options)
+
+    setattr(owner, name, stamped)
+
+
+if __name__ == "__main__":
+    zygote.main(preload, sglang_zygote.serve)
