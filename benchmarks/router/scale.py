@@ -20,6 +20,7 @@ from benchmarks.router import client, routers
 from benchmarks.router.crowd import Crowd
 
 SIZES = (10, 100, 1000)
+ROUNDS = 3
 CHURN_S = 1.0
 CLIENTS = 16
 REQUESTS_PER_S = 400
@@ -37,9 +38,9 @@ class Turn:
     rss_mib: float
 
 
-async def run(rounds):
+async def run():
     turns = {size: [] for size in SIZES}
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         for size in SIZES:
             turns[size].append(await _turn(size))
     names = ("CPU for a request", "Rounds", "First token", "p99", "Watching, cores", "RSS")

@@ -4,9 +4,11 @@ import asyncio
 import json
 
 import pytest
+from aiohttp import web
 
 from kvferry.router.control import obey
 from kvferry.router.errors import ApiError
+from kvferry.router.events import named
 from tests.router.sglang_stubs import BOOTSTRAP_PORT, FAILED, continued, error, error_event
 from tests.router.stubs import COMPLETIONS, DONE, answer, drop, hang, stream, until
 
@@ -64,6 +66,36 @@ async def test_a_failed_handoff_is_counted_and_retried_in_a_new_room(sglang, str
     assert (status["pulls"], status["retries"]) == ({"checksum": 1, "ok": 1}, 1)
     async with sglang.http.get("/metrics") as reply:
         assert 'handoffs_total{outcome="failed",reason="checksum"} 1.0' in await reply.text()
+
+
+@pytest.mark.parametrize("streams", [False, True])
+async def test_a_failed_handoff_is_found_in_a_response_too(sglang, streams):
+    await sglang.start(max_attempts=1)
+    failed = {"response": {"error": {"code": "server_error", "message": FAILED}}}
+    events = named("response.created", {}), named("response.failed", failed)
+    refusal = b'{"error":{"message":"500: %b"}}' % FAILED.encode()
+
+    async def whole(_):
+        return web.Response(status=400, body=refusal)
+
+    sglang.prefill.script.append(hang)
+    sglang.decode.script.append(stream(*events) if streams else whole)
+    assert (await sglang.ask("/v1/responses", stream=streams))[0] == 502
+    assert (await sglang.get("/status"))[1]["pulls"]["checksum"] == 1
+
+
+async def test_the_reason_is_that_of_the_leg_which_knows_it(sglang):
+    await sglang.start()
+    echo = "Prefill transfer failed with exception kvferry cancelled: the pull was given up"
+
+    async def later(request):
+        await until(lambda: sglang.prefill.bodies and not sglang.pool.engines[0].outstanding)
+        return await answer(500, error(500, FAILED))(request)
+
+    sglang.prefill.script.append(answer(500, error(500, echo)))
+    sglang.decode.script.append(later)
+    assert text_of(await sglang.ask()) == ANSWER
+    assert +sglang.router._sight.status()["pulls"] == {"checksum": 1}
 
 
 async def test_handoffs_that_always_fail_end_in_an_error_that_names_no_engine(sglang):
@@ -136,7 +168,7 @@ async def test_either_engines_refusal_is_the_answer_without_our_room(sglang, sil
 
 
 @pytest.mark.parametrize(
-    ("path", "fields", "named"),
+    ("path", "fields", "cause"),
     [
         ("/v1/messages", {}, "/v1/messages"),
         ("/v1/responses", {"previous_response_id": "r"}, "previous_response_id"),
@@ -145,10 +177,10 @@ async def test_either_engines_refusal_is_the_answer_without_our_room(sglang, sil
         (COMPLETIONS, {"prompt": ["a", "b"], "cache_salt": ["x"]}, "one entry for each prompt"),
     ],
 )
-async def test_what_cannot_be_handed_off_is_refused_by_name(sglang, path, fields, named):
+async def test_what_cannot_be_handed_off_is_refused_by_name(sglang, path, fields, cause):
     await sglang.start()
     status, body = await sglang.ask(path, **fields)
-    assert status == 400 and named in body.decode() and not sglang.decode.bodies
+    assert status == 400 and cause in body.decode() and not sglang.decode.bodies
 
 
 async def test_vllm_and_sglang_engines_are_never_paired(sglang):

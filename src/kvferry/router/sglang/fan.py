@@ -113,11 +113,11 @@ class Fan:
 
     async def _start(self, group: asyncio.TaskGroup, index: int, body: Body, seat: Seat) -> None:
         await self._slots.acquire()
-        group.create_task(self._run_one(index, body, seat))
+        self._records.append(record := replace(self._blank))
+        group.create_task(self._run_one(index, body, seat, record))
         await asyncio.sleep(0)  # So that its legs count as load when the next one's are placed.
 
-    async def _run_one(self, index: int, body: Body, seat: Seat) -> None:
-        self._records.append(record := replace(self._blank))
+    async def _run_one(self, index: int, body: Body, seat: Seat, record: Record) -> None:
         trip = Trip(self._fleet, self._call, body, record, "sglang")
         lane = partial(_Lane, self._relay, self._merge, index)
         try:

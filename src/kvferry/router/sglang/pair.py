@@ -32,8 +32,11 @@ from kvferry.router.trip import AskAgain, Trip
 # SGLang's words, and then our plugin's.
 _HANDOFF_FAILED = re.compile(r"(?:Decode|Prefill) (?:handshake|bootstrap|transfer) failed")
 _REASON = re.compile(r"kvferry ([a-z_]+):")
+# /v1/responses gives every failure of an unstreamed request the status 400, and this message.
+_NO_REFUSAL = re.compile(rb'\{"error":\{"message":"5\d\d: ')
 # A parser may say so of prefill's one token, which has been handed off by then.
 _HARMLESS = '"type":"incomplete_tool_call"'
+_PARTNER_S = 0.5
 
 
 @dataclass
@@ -105,10 +108,12 @@ class Pair(Course):
             async with trip.leg(
                 engine, replace(trip.call, dialect=PLAIN), sent, body.cost
             ) as reply:
+                _check_refusal(reply)
                 if reply.refused and not self._answering:
                     self._check_not_resuming(engine, reply)
                     raise _Refused(reply)
         except LegFailed as failure:
+            await _let_partner_speak(failure)
             if not self._answering and _HARMLESS not in str(failure):
                 self._note_failure(failure, engine, self._decode)
                 raise
@@ -124,6 +129,7 @@ class Pair(Course):
         self._decode, record.decode = engine, engine.url
         try:
             async with trip.leg(engine, trip.call, room.for_decode(body), 1) as reply:
+                _check_refusal(reply)
                 self._answering = True
                 self._check_not_resuming(engine, reply)
                 if not reply.refused:
@@ -134,6 +140,7 @@ class Pair(Course):
                 record.status, record.decode_s = 200, waited_s - (record.prefill_s or waited_s)
                 return await self._stream(reply)
         except LegFailed as failure:
+            await _let_partner_speak(failure)
             self._note_failure(failure, engine, prefill)
             raise
         except Diverged as reason:
@@ -158,9 +165,25 @@ class Pair(Course):
             return  # Both legs of a failed handoff say so.
         self._judged = True
         if partner is not None and _HANDOFF_FAILED.search(text := str(failure)):
-            reason = _REASON.search(text)
-            self._trip.fleet.sight.on_failed_handoff(Failure(reason[1] if reason else "").value)
+            self._trip.fleet.sight.on_failed_handoff(reason := _reason(failure).value)
             # An engine that can say so lives, and its partner may not. Either may be the cause.
             engine.shun()
-            engine, failure = partner, LegFailed(f"its handoff with the {engine} failed: {text}")
+            failure = LegFailed(f"its handoff failed as {reason}, says the {engine}: {text}")
+            engine = partner
         self._trip.note_failure(engine, failure)
+
+
+def _reason(failure: LegFailed) -> Failure:
+    found = _REASON.search(str(failure))
+    return Failure(found[1]) if found else Failure.OTHER
+
+
+async def _let_partner_speak(failure: LegFailed) -> None:
+    """One leg only hears that the other gave up. That one knows why, and its failure ends this."""
+    if _reason(failure) is Failure.CANCELLED:
+        await asyncio.sleep(_PARTNER_S)
+
+
+def _check_refusal(reply: Reply) -> None:
+    if reply.refused and _NO_REFUSAL.match(reply.head):
+        raise LegFailed(f"its response failed: {reply.head[:600]!r}")

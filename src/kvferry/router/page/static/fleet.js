@@ -32,6 +32,9 @@ export function diagnose({ state, engines, mismatches = [] }) {
   if (!ready.length) return ["No engine is ready, so requests fail.", "bad"];
   if (mismatches.length) return [`Handoffs are refused: ${mismatches[0].text}.`, "bad"];
   if (lacking === "capture") return ["No capture engine is ready, so trainers wait.", "warn"];
+  if (lacking && ready.every((engine) => engine.kind === "sglang")) {
+    return [`No ${lacking} engine is ready, so requests fail.`, "bad"];
+  }
   if (lacking) return [`No ${lacking} engine is ready, so there are no handoffs.`, "warn"];
   return ["", ""];
 }
