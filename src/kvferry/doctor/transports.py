@@ -1,0 +1,111 @@
+"""Which transports this machine can use. No port is opened beyond loopback.
+
+Those that open no ports of their own move real bytes. The others are never opened: only their
+libraries are loaded, each in a process of its own, since a broken one may crash or hang.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from kvferry.doctor.findings import Finding
+from kvferry.errors import KVFerryError
+from kvferry.transfer import Receiver, Sender
+from kvferry.transport import mooncake, nixl, registry, shm
+from kvferry.transport.one_sided.transport import RDMA_DEVICES, OneSided
+
+# name -> code that fails unless its library can serve, and how to get that library
+LIBRARIES = {
+    "nixl": ("from nixl import _bindings; _bindings.nixlAgentConfig", nixl.INSTALL),
+    "mooncake": ("from mooncake.engine import TransferEngine", mooncake.INSTALL),
+    "collective": (
+        "from kvferry.transport.collective.backends import check; check('gloo', 'cpu')",
+        "pip install 'torch>=2.10'",
+    ),
+}
+
+_LOAD_TIMEOUT_S = 120
+_PULL_TIMEOUT_S = 20
+_BLOCKS, _BLOCK_BYTES = 16, 64 << 10
+_REMEDIES = {
+    "shm": f"Give {shm.DIRECTORY} room, and the right to write. Until then `auto` takes tcp.",
+    "tcp": "Bring the loopback interface up, and let this user listen and connect on 127.0.0.1.",
+}
+_ITS_PACKAGE = "Mend or remove the package that adds this transport."
+_HOW_TO_USE = "The secret does not guard its ports. On a trusted network, set `transport` to it."
+
+
+def check_transports() -> Iterator[Finding]:
+    with ThreadPoolExecutor() as pool:
+        yield from pool.map(_check, registry.known())
+
+
+def _check(name: str) -> Finding:
+    subject = f"transport {name}"
+    try:
+        kind = registry.load(name)
+    except OSError as error:
+        return Finding("warn", subject, str(error), _ITS_PACKAGE)
+    if not kind.opens_ports:
+        return _try(name, subject)
+    if name in LIBRARIES and (problem := _load(LIBRARIES[name][0])):
+        text = f"cannot be used, as its library does not load: {problem}"
+        return Finding("note", subject, text, f"If you want it: {LIBRARIES[name][1]}")
+    text = "its library loads" if name in LIBRARIES else "its package loads"
+    if issubclass(kind, OneSided):
+        if not (devices := sorted(path.name for path in RDMA_DEVICES.glob("*"))):
+            text += f", but {RDMA_DEVICES} has no RDMA device, so `auto` leaves it out"
+            remedy = "Stay with shm and tcp, or give this host or container an RDMA device."
+            return Finding("note", subject, text, remedy)
+        text += f", and there is RDMA ({', '.join(devices)})"
+    return Finding("note", subject, f"{text}; it was not tried", _HOW_TO_USE)
+
+
+def _try(name: str, subject: str) -> Finding:
+    try:
+        size_bytes = _move(name)
+    except (KVFerryError, OSError) as error:
+        text, remedy = f"a transfer on loopback failed: {error}", _REMEDIES.get(name, _ITS_PACKAGE)
+        # Every other transport has tcp to fall back on.
+        return Finding("fail" if name == "tcp" else "warn", subject, text, remedy)
+    return Finding("ok", subject, f"moved {size_bytes:,} bytes on this machine")
+
+
+def _move(name: str) -> int:
+    source = np.frombuffer(os.urandom(_BLOCKS * _BLOCK_BYTES), np.uint8).reshape(_BLOCKS, -1).copy()
+    target, blocks = np.zeros_like(source), list(range(_BLOCKS))
+    secret = os.urandom(32)  # Not the user's, which has a check of its own.
+    with (
+        Sender({"test": source}, secret=secret, transport=name) as sender,
+        Receiver({"test": target}, secret=secret, transport=name) as receiver,
+    ):
+        ticket = sender.offer(blocks, binding=b"doctor").ticket
+        pull = receiver.pull(ticket, blocks, binding=b"doctor", timeout_s=_PULL_TIMEOUT_S)
+        size_bytes = pull.outcome().size_bytes
+    if not np.array_equal(source, target):
+        raise OSError("other bytes arrived than were sent")
+    return size_bytes
+
+
+def _load(code: str) -> str | None:
+    """What went wrong, if anything."""
+    try:
+        ended = subprocess.run(
+            [sys.executable, "-P", "-c", code],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_LOAD_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired:
+        return f"it was still loading after {_LOAD_TIMEOUT_S} s"
+    if ended.returncode < 0:
+        return f"it crashed with signal {-ended.returncode}"
+    if ended.returncode:
+        return ended.stderr.strip().rpartition("\n")[2] or f"exit status {ended.returncode}"
+    return None

@@ -1,0 +1,56 @@
+"""A command run in this process, and the findings that `kvferry doctor` has printed."""
+
+import contextlib
+import io
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from kvferry.cli import main
+
+
+def run(*words):
+    """The exit status, and all that was printed."""
+    output = io.StringIO()
+    with (
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+        pytest.raises(SystemExit) as stop,
+    ):
+        main(list(map(str, words)))
+    return stop.value.code, output.getvalue()
+
+
+@dataclass
+class Findings:
+    all: list[dict]
+
+    def lines(self, *levels):
+        return [
+            f"{one['subject']}: {one['text']} -> {one['remedy']}"
+            for one in self.all
+            if one["level"] in levels
+        ]
+
+    @property
+    def troubles(self):
+        return self.lines("warn", "fail")
+
+    def one(self, level, *words):
+        found = [line for line in self.lines(level) if all(str(word) in line for word in words)]
+        assert len(found) == 1, json.dumps(self.all, indent=1)
+        return found[0]
+
+
+def doctor(*words):
+    status, output = run("doctor", "--json", *words)
+    report = json.loads(output)
+    findings = Findings(report["findings"])
+    assert (status, report["passed"]) == ((1, False) if findings.lines("fail") else (0, True))
+    assert all(one["remedy"] for one in findings.all if one["level"] != "ok")
+    return findings
+
+
+def between(prefill, decode, *words):
+    return doctor("--prefill", prefill.url, "--decode", decode.url, *words)
