@@ -50,5 +50,5 @@ def main():
         raise ValueError("the [red]order[/] was to fail")
     while Path("never-ready").exists():
         signal.pause()
-    port = int(sys.argv[sys.argv.index("--port") + 1])
-    ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()
+    host, port = (sys.argv[sys.argv.index(flag) + 1] for flag in ("--host", "--port"))
+    ThreadingHTTPServer((host, int(port)), Handler).serve_forever()

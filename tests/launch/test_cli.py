@@ -60,7 +60,7 @@ def test_status_without_a_router(closed_urls, capsys):
         ("router --prefill localhost:1 --decode localhost:2", "'localhost:1' is not a URL"),
         ("router --prefill http://[::1 --decode x", "is not a URL"),
         ("router --prefill http://a:b@localhost --decode x", "may not hold a user or password"),
-        ("up --transport pigeon", "'pigeon' is not one of auto, shm, tcp"),
+        ("up --transport pigeon", "must be one of auto, shm, tcp"),
         ("up --engine tgi", "'tgi' is not one of vllm, sglang"),
         ("up --decode 0", "--decode"),
         ("up -- --port 1", "--port cannot go to the engines"),

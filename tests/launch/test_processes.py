@@ -100,10 +100,10 @@ async def test_an_engine_that_stays_out_is_restarted(fake_vllm, tmp_path, monkey
     try:
         engine.mark_ready()
         await supervisor.started.wait()
-        first = supervisor._keeper
+        first = supervisor.life
         engine.mark_dead("its core is silent")
-        await until(lambda: supervisor._keeper not in (None, first))
-        assert first.returncode is not None
+        await until(lambda: supervisor.life not in (None, first))
+        assert first.ending is not None
         assert "was out for 0.5 s (its core is silent); restarting" in capsys.readouterr().out
     finally:
         run.cancel()

@@ -8,6 +8,7 @@ import aiohttp
 from kvferry.bench.processes import Process, descendants
 from kvferry.bench.readings import Handoffs, Reading
 from kvferry.launch.display import Display
+from kvferry.launch.lives import LocalLife
 from kvferry.launch.plan import EnginePlan
 from kvferry.launch.supervisor import Restarts, Supervisor
 
@@ -33,7 +34,7 @@ class Member(Supervisor):
 
     def processes(self) -> list[Process]:
         """The server first. The keeper is not among them: it must stay awake to end them."""
-        return [] if self._keeper is None else descendants(self._keeper.pid)
+        return descendants(self.life.pid) if isinstance(self.life, LocalLife) else []
 
     async def read(self, session: aiohttp.ClientSession) -> Reading | None:
         life = self.deaths
@@ -48,9 +49,7 @@ class Member(Supervisor):
         self._handoffs[life] = reading.handoffs
         return reading
 
-    async def _live_once(self) -> tuple[str, float | None]:
-        ending = await super()._live_once()
+    def on_life_ended(self) -> None:
         self.deaths += 1
         self.crashes += not self.struck
         self.struck = False
-        return ending

@@ -10,10 +10,11 @@ from typing import Annotated
 import typer
 
 from kvferry import launch
-from kvferry.cli.argv import repeat_list_flags, split_engine_flags
+from kvferry.cli.argv import fill_ray_address, repeat_list_flags, split_engine_flags
 from kvferry.cli.bench import bench
 from kvferry.cli.capture import capture
 from kvferry.cli.control import drain, role
+from kvferry.cli.doctor import doctor
 from kvferry.cli.options import HOST, PORT, ROUTER_URL, ApiKey, Host, Port, RouterUrl
 from kvferry.cli.router import Resume, router
 from kvferry.cli.status import show_status
@@ -33,7 +34,7 @@ app = typer.Typer(
 def main(argv: Sequence[str] | None = None) -> None:
     words, engine_flags = split_engine_flags(sys.argv[1:] if argv is None else argv)
     try:
-        app(repeat_list_flags(words), prog_name="kvferry", obj=engine_flags)
+        app(repeat_list_flags(fill_ray_address(words)), prog_name="kvferry", obj=engine_flags)
     except ConfigError as error:
         Display(sys.stderr).say(f"kvferry: {error}")
         sys.exit(1)
@@ -94,8 +95,20 @@ def up(
         bool, typer.Option("--demo", help="Once ready, send a request and show its handoff.")
     ] = False,
     resume: Resume = True,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="[HOST:PORT]", help="Place the engines on this node's Ray cluster."),
+    ] = None,
+    ray_bundle: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help="Each one's resources.  [default: a CPU and GPU a rank]"),
+    ] = None,
+    ray_wait: Annotated[
+        int | None,
+        typer.Option(min=1, max=86400, help="Seconds to wait for those.  [default: 30]"),
+    ] = None,
 ) -> None:
-    """Start engines and a router on this machine.
+    """Start a router on this machine, and engines here or on a Ray cluster.
 
     Flags after `--` go to every engine and win over the defaults:
 
@@ -112,6 +125,11 @@ def up(
         raise typer.BadParameter("it needs --capture", param_hint="--layers")
     if demo and not serves:
         raise typer.BadParameter("it needs prefill and decode engines", param_hint="--demo")
+    if ray is None and (ray_bundle, ray_wait) != (None, None):
+        raise typer.BadParameter("they need --ray", param_hint="--ray-bundle and --ray-wait")
+    on_ray = launch.RayOptions(
+        ray or "auto", ray_bundle or "{}", ray_wait or launch.RayOptions.wait_s
+    )
     options = launch.Options(
         model,
         prefill or int(serves),
@@ -127,6 +145,7 @@ def up(
         layers=layers,
         engine=engine,
         trusted_network=trusted_network,
+        ray=None if ray is None else on_ray,
     )
     raise typer.Exit(launch.up(options, Display(sys.stdout)))
 
@@ -141,6 +160,7 @@ app.command()(drain)
 app.command()(role)
 app.command()(bench)
 app.command()(capture)
+app.command()(doctor)
 
 
 @app.command()

@@ -1,9 +1,11 @@
-"""Two forms of command line that typer cannot parse by itself."""
+"""Forms of command line that typer cannot parse by itself."""
 
+import re
 from collections.abc import Sequence
 
 _LIST_FLAGS = ("--prefill", "--decode", "--capture")
 _START_ENGINES = ("up", "bench")
+_RAY_ADDRESS = re.compile(r"auto|local|[^-].*:\d+|\w+://.*")
 
 
 def split_engine_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -13,6 +15,15 @@ def split_engine_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:
         return words, []
     at = words.index("--")
     return words[:at], words[at + 1 :]
+
+
+def fill_ray_address(argv: Sequence[str]) -> list[str]:
+    """`up --ray` may stand without an address, even before the model."""
+    words = list(argv)
+    for at, (word, following) in enumerate(zip(argv, [*argv[1:], ""], strict=False)):
+        if argv[0] == "up" and word == "--ray" and not _RAY_ADDRESS.fullmatch(following):
+            words[at] = "--ray=auto"
+    return words
 
 
 def repeat_list_flags(argv: Sequence[str]) -> list[str]:

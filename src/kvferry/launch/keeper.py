@@ -2,7 +2,7 @@
 
 The keeper adopts the command's orphans, however they have detached themselves. When the command
 ends, or standard input closes, it kills them all. The kernel closes that pipe when `up` dies, so
-this works after a SIGKILL too. SIGTERM is passed on to the command.
+this works after a SIGKILL too. SIGTERM, or any input, sends the command SIGTERM.
 
 It is run as a script without site-packages, so it imports only the standard library.
 """
@@ -41,9 +41,11 @@ def main(command: list[str]) -> int:
 def _wait(child_pid: int, signals: int) -> int:
     while True:
         readable, _, _ = select.select([sys.stdin.fileno(), signals], [], [])
-        if signals not in readable:
+        if signals in readable:
+            must_stop = signal.SIGTERM in os.read(signals, 256)
+        elif not (must_stop := bool(os.read(sys.stdin.fileno(), 256))):
             return -signal.SIGKILL
-        if signal.SIGTERM in os.read(signals, 256):
+        if must_stop:
             os.kill(child_pid, signal.SIGTERM)
         while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
             if reaped[0] == child_pid:

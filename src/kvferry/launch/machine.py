@@ -14,6 +14,8 @@ from pathlib import Path
 
 from kvferry.errors import ConfigError
 
+ENGINE_HOST = "127.0.0.1"
+
 _NVIDIA_SMI_TIMEOUT_S = 30
 
 
@@ -22,6 +24,12 @@ class Machine:
     cores: int
     gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them. None that vLLM cannot use.
     takes_processors: bool = True  # Whether its vLLM loads logits processors on this hardware.
+    address: str | None = None  # On a cluster, the one by which the other nodes know it.
+
+    @property
+    def host(self) -> str:
+        """Where its engines listen."""
+        return self.address or ENGINE_HOST
 
 
 def inspect_machine(env: Mapping[str, str]) -> Machine:
@@ -30,7 +38,7 @@ def inspect_machine(env: Mapping[str, str]) -> Machine:
             f"vLLM is not installed for {sys.executable}. "
             "Install it beside kvferry: `pip install vllm`, or a CPU build if there is no GPU."
         )
-    gpus = () if _is_cpu_build(env) else find_gpus(env)
+    gpus = () if is_cpu_build(env) else find_gpus(env)
     # On a CPU only the older model runner does, and vLLM 0.35 no longer has it.
     has_older_runner = (Path(vllm.origin or "").parent / "v1/sample/logits_processor").is_dir()
     return Machine(_count_cores(), gpus, takes_processors=bool(gpus) or has_older_runner)
@@ -70,7 +78,7 @@ def _names_a_gpu(name: str) -> bool:
     return name.isdecimal() or name.startswith(("GPU-", "MIG-"))
 
 
-def _is_cpu_build(env: Mapping[str, str]) -> bool:
+def is_cpu_build(env: Mapping[str, str]) -> bool:
     if env.get("VLLM_TARGET_DEVICE") == "cpu":
         return True
     if version := _version("vllm"):

@@ -11,11 +11,11 @@ from kvferry.engines.vllm import CONNECTOR_NAME, FORCING_PROCESSOR
 from kvferry.errors import ConfigError
 from kvferry.launch import capture
 from kvferry.launch.flags import EngineFlags, merged
+from kvferry.launch.machine import ENGINE_HOST as ENGINE_HOST
 from kvferry.launch.machine import Machine
 from kvferry.router import Role
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ENGINE_HOST = "127.0.0.1"
 SHUTDOWN_TIMEOUT_S = 30
 
 _TRANSFER_FLAG = "--kv-transfer-config"
@@ -37,6 +37,13 @@ _Defaults = dict[str, str | None]  # A flag and its value, if it takes one.
 
 
 @dataclass(frozen=True)
+class RayOptions:
+    address: str = "auto"
+    bundle: str = "{}"  # JSON, over the resources that each engine gets by default.
+    wait_s: float = 30.0
+
+
+@dataclass(frozen=True)
 class Options:
     model: str = DEFAULT_MODEL
     prefill: int = 1
@@ -52,6 +59,7 @@ class Options:
     layers: str | None = None
     engine: str = "vllm"
     trusted_network: bool = False
+    ray: RayOptions | None = None
 
     @property
     def counts(self) -> dict[Role, int]:
@@ -66,12 +74,13 @@ class EnginePlan:
     env: dict[str, str] = field(repr=False)
     # Engines on one GPU start in turn, or each would count the other's memory as its own.
     wave: int = 0
+    host: str = ENGINE_HOST
     product: ClassVar[str] = "vLLM"
     ports: ClassVar[int] = 1  # How many `command` takes. The first is for HTTP.
 
     def command(self, port: int, *more_ports: int) -> list[str]:
         # -P: a directory named `vllm` where the user stands must not hide the package.
-        address = ["--host", ENGINE_HOST, "--port", str(port)]
+        address = ["--host", self.host, "--port", str(port)]
         return [sys.executable, "-P", "-c", _ENTRY, *self.flags, *address]
 
 
@@ -100,27 +109,28 @@ def plan_engines(options: Options, machine: Machine, env: Mapping[str, str]) -> 
     else:
         places = [_place_on_cpu(len(members), machine.cores, user, env)] * len(members)
     serving = _serving_part(options, machine, user)
-    capturing = _capturing_part(options, user) if options.capture else serving
+    capturing = _capturing_part(options, machine, user) if options.capture else serving
     plans = []
     for (role, index), place in zip(members, places, strict=True):
         flags = _flags(options, place, capturing if role == "capture" else serving, user)
-        plans.append(EnginePlan(f"{role}-{index}", role, flags, place.env, place.wave))
+        name = f"{role}-{index}"
+        plans.append(EnginePlan(name, role, flags, place.env, place.wave, machine.host))
     return plans
 
 
 def _serving_part(options: Options, machine: Machine, user: EngineFlags) -> _Part:
     processors = _processors(options, machine, user)
     own = [_PROCESSORS_FLAG, *processors] if processors else []
-    return _Part([*own, *user.words(_TRANSFER_FLAG, _PROCESSORS_FLAG)], {"host": ENGINE_HOST})
+    return _Part([*own, *user.words(_TRANSFER_FLAG, _PROCESSORS_FLAG)], {"host": machine.host})
 
 
-def _capturing_part(options: Options, user: EngineFlags) -> _Part:
+def _capturing_part(options: Options, machine: Machine, user: EngineFlags) -> _Part:
     if given := next(filter(user.has, _SPECULATIVE), None):
         raise ConfigError(f"{given} cannot go to capture engines: choose their layers by --layers")
     config = capture.read_config(options.model, user.value("--revision"))
     own = capture.capture_flags(config, capture.choose_layers(config, options.layers), user)
     flags = [*user.words(_TRANSFER_FLAG, _PROCESSORS_FLAG), *own]
-    return _Part(flags, capture.sender_address(options.host))
+    return _Part(flags, capture.sender_address(machine.address or options.host))
 
 
 def _flags(options: Options, place: Place, part: _Part, user: EngineFlags) -> list[str]:
@@ -156,7 +166,7 @@ def _transfer_config(settings: dict[str, object], user: EngineFlags) -> str:
     return json.dumps(merged(config, given))
 
 
-def _count_ranks(user: EngineFlags) -> int:
+def count_ranks(user: EngineFlags) -> int:
     replicas = user.count("--data-parallel-size-local", user.count("--data-parallel-size"))
     return (
         replicas
@@ -190,7 +200,7 @@ def _place_on_cpu(engines: int, cores: int, user: EngineFlags, env: Mapping[str,
         # Bound by vLLM, all engines would take the same cores. Unbound, an engine needs no worker
         # process of its own, which spares one more import of vLLM.
         variables["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
-        variables["OMP_NUM_THREADS"] = str(max(1, cores // (engines * _count_ranks(user))))
+        variables["OMP_NUM_THREADS"] = str(max(1, cores // (engines * count_ranks(user))))
         variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     return Place(defaults, _environment(variables, env))
 
@@ -199,7 +209,7 @@ def _place_on_gpus(
     engines: int, gpus: Sequence[str], user: EngineFlags, env: Mapping[str, str]
 ) -> list[Place]:
     places = []
-    for devices, sharers, wave in divide_gpus(engines, gpus, _count_ranks(user)):
+    for devices, sharers, wave in divide_gpus(engines, gpus, count_ranks(user)):
         share = {_GPU_SHARE_FLAG: f"{_GPU_FRACTION / sharers:.3g}"} if sharers > 1 else {}
         places.append(Place(share, _environment({}, env) | devices, wave))
     return places

@@ -42,7 +42,7 @@ class SglangPlan(EnginePlan):
     ports: ClassVar[int] = 2
 
     def command(self, port: int, *more_ports: int) -> list[str]:
-        address = ["--host", ENGINE_HOST, "--port", str(port)]
+        address = ["--host", self.host, "--port", str(port)]
         rooms = [f"--disaggregation-bootstrap-port={one}" for one in more_ports]
         replicas = EngineFlags(self.flags, Spelling(SGLANG.aliases, {})).count("--dp-size")
         entry = _MEET_IN_A_FILE + _ENTRY if replicas == 1 else _ENTRY  # Replicas would share it.
@@ -56,7 +56,7 @@ def plan_sglang(options: Options, machine: Machine, env: Mapping[str, str]) -> l
         raise ConfigError("--trusted-network needs vLLM: SGLang engines use only shm and tcp")
     user = EngineFlags(options.engine_flags, SGLANG)
     members = [(role, index) for role, count in options.counts.items() for index in range(count)]
-    ranks = user.count("--tp-size") * user.count("--pp-size") * user.count("--dp-size")
+    ranks = count_sglang_ranks(user)
     if machine.gpus:
         places = _place_on_gpus(len(members), machine.gpus, ranks, env)
     else:
@@ -69,11 +69,16 @@ def plan_sglang(options: Options, machine: Machine, env: Mapping[str, str]) -> l
             f"{role}-{index}",
             role,
             _flags(options, role, place, user),
-            place.env | _settings(options, env),
+            place.env | _settings(options, machine, env),
             place.wave,
+            machine.host,
         )
         for (role, index), place in zip(members, places, strict=True)
     ]
+
+
+def count_sglang_ranks(user: EngineFlags) -> int:
+    return user.count("--tp-size") * user.count("--pp-size") * user.count("--dp-size")
 
 
 def _flags(options: Options, role: Role, place: Place, user: EngineFlags) -> list[str]:
@@ -85,9 +90,9 @@ def _flags(options: Options, role: Role, place: Place, user: EngineFlags) -> lis
     return [*_QUIET, *user.missing(defaults), *user.words()]
 
 
-def _settings(options: Options, env: Mapping[str, str]) -> dict[str, str]:
+def _settings(options: Options, machine: Machine, env: Mapping[str, str]) -> dict[str, str]:
     """The plugin's. Those of the user win."""
-    ours: dict[str, object] = {"transport": options.transport, "host": ENGINE_HOST}
+    ours: dict[str, object] = {"transport": options.transport, "host": machine.host}
     try:
         return {_SETTINGS: json.dumps(ours | json.loads(env.get(_SETTINGS) or "{}"))}
     except (ValueError, TypeError):

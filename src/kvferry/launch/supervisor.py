@@ -1,26 +1,20 @@
 """Keep one engine running."""
 
 import asyncio
-import os
-import signal
-import socket
-import sys
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvferry.launch.display import Display
+from kvferry.launch.lives import Life, LocalSite, Site
 from kvferry.launch.logs import EngineLog
-from kvferry.launch.plan import ENGINE_HOST, EnginePlan
+from kvferry.launch.plan import EnginePlan
 from kvferry.router import Engine
 
-_KEEPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
-_KILL_TIMEOUT_S = 10.0
 _POLL_S = 0.05
 _OUT_POLL_S = 0.5
-_SIGNAL_OF_STATUS = {128 + number: number.name for number in signal.Signals}
 
 
 @dataclass(frozen=True)
@@ -39,18 +33,25 @@ class EngineFailed(Exception):
 
 class Supervisor:
     def __init__(
-        self, plan: EnginePlan, log_dir: Path, display: Display, restarts: Restarts | None = None
+        self,
+        plan: EnginePlan,
+        log_dir: Path,
+        display: Display,
+        restarts: Restarts | None = None,
+        site: Site | None = None,
     ) -> None:
         self.plan = plan
         self.log = EngineLog(log_dir / f"{plan.name}.log", plan.product)
+        self.started = asyncio.Event()  # Set once it has been ready.
+        self.life: Life | None = None
         self._display = display
         self._restarts = restarts or Restarts()
-        self._reservations = [_reserve_port() for _ in range(plan.ports)]
-        self._ports: list[int] = [one.getsockname()[1] for one in self._reservations]
-        self.engine = Engine(f"http://{ENGINE_HOST}:{self._ports[0]}", plan.role)
-        self.started = asyncio.Event()  # Set once it has been ready.
-        self._keeper: asyncio.subprocess.Process | None = None
+        self._site = site or LocalSite(plan)
         self._stopping = asyncio.Event()
+
+    @property
+    def engine(self) -> Engine:
+        return self._site.engine
 
     async def run(self) -> None:
         """Run until `stop`, or raise EngineFailed. However this ends, no process is left."""
@@ -58,16 +59,19 @@ class Supervisor:
         failed_starts = 0
         delay_s = policy.first_delay_s
         while not self._stopping.is_set():
-            ending, served_s = await self._live_once()
+            async with self._living() as life:
+                ending, served_s = await self._follow(life)
+            self.on_life_ended()
             if self._stopping.is_set():
                 return
             failed_starts = failed_starts + 1 if served_s is None else 0
-            if not self.started.is_set() or failed_starts >= policy.max_failed_starts:
+            may_retry = self.started.is_set() or life.was_lost
+            if not may_retry or failed_starts >= policy.max_failed_starts:
                 self.engine.state = "down"
-                raise EngineFailed(self._report(f"could not start: it {ending}"))
+                raise EngineFailed(self._report(life, f"could not start: it {ending}"))
             if served_s is not None and served_s >= policy.steady_s:
                 delay_s = policy.first_delay_s
-            self._display.say(self._report(f"{ending}; restarting it in {delay_s:g} s"))
+            self._display.say(self._report(life, f"{ending}; restarting it in {delay_s:g} s"))
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), delay_s)
             delay_s = min(2 * delay_s, policy.max_delay_s)
@@ -75,107 +79,66 @@ class Supervisor:
     def stop(self) -> None:
         """Ask the engine to finish its requests and offers. To kill it, cancel `run`."""
         self._stopping.set()
-        if self._keeper is None:
+        if self.life is None:
             return
         if self.engine.state != "ready":
-            _release(self._keeper)
+            self.life.kill()
         else:
-            with suppress(ProcessLookupError):
-                self._keeper.terminate()
+            self.life.terminate()
 
     def close(self) -> None:
-        for reservation in self._reservations:
-            reservation.close()
+        self._site.close()
 
-    async def _live_once(self) -> tuple[str, float | None]:
+    def on_life_ended(self) -> None:
+        """For a subclass. That life's processes are gone, and the next has not begun."""
+
+    async def _follow(self, life: Life) -> tuple[str, float | None]:
         """Return how the engine ended, and for how long it served, if it did."""
         began_s = time.monotonic()
-        async with self._process() as keeper:
-            while keeper.returncode is None and self.engine.state != "ready":
-                if self._stopping.is_set():
-                    return "was stopped", None
-                if time.monotonic() - began_s > self._restarts.start_timeout_s:
-                    return f"was not ready after {self._restarts.start_timeout_s:g} s", None
-                await asyncio.sleep(_POLL_S)
-            if keeper.returncode is not None:
-                return _describe(keeper.returncode), None
-            ready_s = time.monotonic()
-            self._display.say(
-                f"{self.plan.name} is ready at {self.engine.url} after {ready_s - began_s:.0f} s"
-            )
-            self.started.set()
-            return await self._serve(keeper), time.monotonic() - ready_s
+        while life.ending is None and self.engine.state != "ready":
+            if self._stopping.is_set():
+                return "was stopped", None
+            if time.monotonic() - began_s > self._restarts.start_timeout_s:
+                return f"was not ready after {self._restarts.start_timeout_s:g} s", None
+            await asyncio.sleep(_POLL_S)
+        if life.ending is not None:
+            return life.ending, None
+        ready_s = time.monotonic()
+        self._display.say(
+            f"{self.plan.name} is ready at {self.engine.url} after {ready_s - began_s:.0f} s"
+        )
+        self.started.set()
+        return await self._serve(life), time.monotonic() - ready_s
 
-    async def _serve(self, keeper: asyncio.subprocess.Process) -> str:
+    async def _serve(self, life: Life) -> str:
         """Wait until the engine ends, or has stayed out: stopped, stuck or parked."""
         engine, max_out_s, out_s = self.engine, self._restarts.max_out_s, 0.0
         while out_s < max_out_s:
             with suppress(TimeoutError):
-                return _describe(await asyncio.wait_for(keeper.wait(), _OUT_POLL_S))
+                return await asyncio.wait_for(life.wait(), _OUT_POLL_S)
             # One that still has requests is finishing them. A dead one's have been cut.
             in_use = engine.state == "ready" or engine.outstanding or self._stopping.is_set()
             out_s = 0 if in_use else out_s + _OUT_POLL_S
         return f"was out for {max_out_s:g} s ({engine.trouble})"
 
     @asynccontextmanager
-    async def _process(self) -> AsyncIterator[asyncio.subprocess.Process]:
-        try:
-            with self.log.begin() as log:
-                keeper = self._keeper = await asyncio.create_subprocess_exec(
-                    *_KEEPER,
-                    *self.plan.command(*self._ports),
-                    env=self.plan.env,
-                    stdin=asyncio.subprocess.PIPE,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,  # The terminal's Ctrl-C is for `up` to pass on.
-                )
-        except OSError as error:
-            raise EngineFailed(f"{self.plan.name} could not start: {error}") from None
-        try:
-            yield keeper
-        finally:
-            self._keeper = None
-            if keeper.returncode is not None and not self._stopping.is_set():
-                self.engine.mark_down(f"it {_describe(keeper.returncode)}")
-            self.engine.state = "starting"  # Until a probe hears from its next life.
-            await _end(keeper)
+    async def _living(self) -> AsyncIterator[Life]:
+        async with AsyncExitStack() as stack:
+            try:
+                log = stack.enter_context(self.log.begin())
+                life = self.life = await stack.enter_async_context(self._site.live(log))
+            except OSError as error:
+                raise EngineFailed(f"{self.plan.name} could not start: {error}") from None
+            try:
+                yield life
+            finally:
+                self.life = None
+                if life.ending is not None and not self._stopping.is_set():
+                    self.engine.mark_down(f"it {life.ending}")
+                self.engine.state = "starting"  # Until a probe hears from its next life.
 
-    def _report(self, event: str) -> str:
-        # A signal from outside leaves nothing in the log, whose last lines would only mislead.
-        cause = [] if "SIGKILL" in event or "status 0;" in event else self.log.cause()
-        details = [*cause, f"log: {self.log.path}"]
+    def _report(self, life: Life, event: str) -> str:
+        # An end from outside leaves nothing in the log, whose last lines would only mislead.
+        from_outside = life.was_lost or "SIGKILL" in event or "status 0;" in event
+        details = [*([] if from_outside else self.log.cause()), f"log: {self.log.path}"]
         return "\n    ".join([f"{self.plan.name} {event}", *details])
-
-
-def _reserve_port() -> socket.socket:
-    """Hold a free port for all lives of an engine.
-
-    The kernel gives a bound port to nobody who asks for a free one. The engine, which also sets
-    SO_REUSEADDR, can still take it, because this socket never listens.
-    """
-    reservation = socket.socket()
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind((ENGINE_HOST, 0))
-    return reservation
-
-
-def _release(keeper: asyncio.subprocess.Process) -> None:
-    """Have a keeper kill all that it keeps."""
-    assert keeper.stdin is not None
-    keeper.stdin.close()
-
-
-async def _end(keeper: asyncio.subprocess.Process) -> None:
-    _release(keeper)
-    with suppress(TimeoutError):
-        await asyncio.wait_for(keeper.wait(), _KILL_TIMEOUT_S)
-    if keeper.returncode is None or keeper.returncode < 0:
-        # The keeper itself is stuck or was killed. What it kept is still in its process group.
-        with suppress(ProcessLookupError):
-            os.killpg(keeper.pid, signal.SIGKILL)
-
-
-def _describe(returncode: int) -> str:
-    name = _SIGNAL_OF_STATUS.get(returncode if returncode >= 0 else 128 - returncode)
-    return f"was killed by {name}" if name else f"exited with status {returncode}"

@@ -1,4 +1,4 @@
-"""`kvferry up`: a router in this process, and engines below it."""
+"""`kvferry up`: a router in this process, and engines below it or on a Ray cluster."""
 
 import asyncio
 import logging
@@ -19,17 +19,15 @@ from kvferry.errors import ConfigError
 from kvferry.launch.demo import run_demo
 from kvferry.launch.display import Display
 from kvferry.launch.flags import EngineFlags
-from kvferry.launch.machine import inspect_for_sglang, inspect_machine
-from kvferry.launch.plan import SHUTDOWN_TIMEOUT_S, Options, plan_engines
-from kvferry.launch.sglang import plan_sglang
+from kvferry.launch.lives import ThisMachine
+from kvferry.launch.plan import SHUTDOWN_TIMEOUT_S, Options
+from kvferry.launch.ray.cluster import Cluster
 from kvferry.launch.supervisor import EngineFailed, Supervisor
-from kvferry.router import Pool, Router, Settings, listen, local_url, on_stop_signals, serving
+from kvferry.router import Router, Settings, listen, local_url, on_stop_signals, serving
 from kvferry.router.sight import log_requests_to
 from kvferry.transfer import Canceller
 from kvferry.transfer.secret import VARIABLE as SECRET_VARIABLE
 from kvferry.transfer.secret import is_loopback, load_secret
-
-ENGINES = {"vllm": (inspect_machine, plan_engines), "sglang": (inspect_for_sglang, plan_sglang)}
 
 _PROGRESS_S = 0.25
 _EXIT_MARGIN_S = 15
@@ -43,13 +41,16 @@ def up(options: Options, display: Display) -> int:
     """
     secret = _choose_secret(options)
     env = {**os.environ, **({SECRET_VARIABLE: secret} if secret else {})}
-    inspect, plan = ENGINES[options.engine]
-    plans = plan(options, machine := inspect(env), env)
+    place = Cluster(options, options.ray, env) if options.ray else ThisMachine(options, env)
     with ExitStack() as stack:
         listener = stack.enter_context(listen(options.host, options.port))
         log_dir = _make_log_dir(options.log_dir)
+        pool, sites = stack.enter_context(place.sites(display))
         canceller = stack.enter_context(Canceller(secret))
-        members = [stack.enter_context(closing(Supervisor(p, log_dir, display))) for p in plans]
+        members = [
+            Supervisor(plan, log_dir, display, site=site)
+            for plan, site in zip(place.plans, sites, strict=True)
+        ]
         loaded = load_secret(secret)
         # The router cannot use an SGLang engine without its key, and must then guard it itself.
         key = EngineFlags(options.engine_flags).value("--api-key")
@@ -61,11 +62,11 @@ def up(options: Options, display: Display) -> int:
             api_key=key,
             engine_key=key,
         )
-        router = Router(Pool(member.engine for member in members), canceller.cancel, settings)
+        router = Router(pool, canceller.cancel, settings)
         log_requests_to(stack.enter_context(closing(_request_log(log_dir))))
-        hardware = f"GPU {','.join(machine.gpus)}" if machine.gpus else "the CPU"
         fleet = " and ".join(f"{count} {role}" for role, count in options.counts.items() if count)
-        display.say(f"Starting {fleet} engines for {options.model} on {hardware}.\nLogs: {log_dir}")
+        display.say(f"Starting {fleet} engines for {options.model} on {place.hardware}.")
+        display.say(f"Logs: {log_dir}")
         return uvloop.run(_Run(options, members, router, listener, display).main())
 
 
@@ -74,7 +75,7 @@ def _choose_secret(options: Options) -> str | None:
     given = os.environ.get(SECRET_VARIABLE) or None
     if given or not options.capture:
         return given or secrets.token_hex(32)
-    if not is_loopback(options.host):
+    if options.ray or not is_loopback(options.host):
         raise ConfigError(f"trainers on other hosts need a secret: set {SECRET_VARIABLE}")
     return None
 

@@ -1,0 +1,133 @@
+"""The connection to Ray, and what is held there while `up` runs.
+
+Nothing is detached, so Ray ends the actors and frees their bundles even if `up` is killed.
+"""
+
+import importlib.util
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from kvferry.errors import ConfigError
+from kvferry.launch.display import Display
+from kvferry.launch.lives import Site
+from kvferry.launch.machine import Machine, is_cpu_build
+from kvferry.launch.plan import Options, RayOptions
+from kvferry.launch.products import ENGINES
+from kvferry.launch.ray import orders
+from kvferry.launch.ray.host import Host
+from kvferry.router import Pool
+
+_CONNECT_TIMEOUT_S = 5.0
+_QUIET_WAIT_S = 3.0
+
+
+class Cluster:
+    """What is wrong with the options raises ConfigError here, before Ray is asked anything."""
+
+    def __init__(self, options: Options, settings: RayOptions, env: Mapping[str, str]) -> None:
+        if Path(options.model).exists():  # The actors stand in other directories.
+            options = replace(options, model=os.path.abspath(options.model))
+        self._options, self._settings, self._env = options, settings, env
+        self._given = orders.read_bundle(settings.bundle)
+        self._ranks = orders.count_engine_ranks(options)
+        self.plans = ENGINES[options.engine][1](options, Machine(cores=1), {})
+        self._address = _choose_address(settings.address, env)
+        self.hardware = "a Ray cluster"
+        if importlib.util.find_spec("ray") is None:
+            raise ConfigError(
+                f"Ray is not installed for {sys.executable}. "
+                "Install the cluster's version beside kvferry: `pip install ray==VERSION`."
+            )
+
+    @contextmanager
+    def sites(self, display: Display) -> Iterator[tuple[Pool, Sequence[Site]]]:
+        """One for each plan, and a pool that they keep up to date."""
+        import ray
+
+        from kvferry.launch.ray.site import Post, RaySite
+
+        _connect(self._address)
+        try:
+            on_gpus = "GPU" in ray.cluster_resources() and not is_cpu_build(self._env)
+            bundle = orders.choose_bundle(self._ranks, self._given, on_gpus)
+            self.hardware = f"a Ray cluster, each with {orders.describe(bundle)}"
+            pool, sites = Pool(), []
+            for plan, group in zip(self.plans, self._reserve(bundle, display), strict=True):
+                order = orders.make_order(self._options, plan.role, self._env, bundle)
+                sites.append(RaySite(Post(plan, order, _make_actor(group, bundle)), pool, display))
+            yield pool, sites
+        finally:
+            ray.shutdown()
+
+    def _reserve(self, bundle: orders.Bundle, display: Display) -> list[Any]:
+        """A group for each engine. Ray moves the lost bundles of one group all or not at all."""
+        import ray
+
+        groups = [ray.util.placement_group([bundle]) for _ in self.plans]
+        pending = [group.ready() for group in groups]
+        wait_s = self._settings.wait_s
+        _, pending = ray.wait(pending, num_returns=len(pending), timeout=min(wait_s, _QUIET_WAIT_S))
+        if pending and wait_s > _QUIET_WAIT_S:
+            display.say(f"Waiting up to {wait_s:g} s for Ray to place the engines.")
+            _, pending = ray.wait(pending, num_returns=len(pending), timeout=wait_s - _QUIET_WAIT_S)
+        # `ready` also needs a worker to have started, which a busy node is slow to do.
+        placed = sum(ray.util.placement_group_table(one)["state"] == "CREATED" for one in groups)
+        if placed < len(groups):
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            raise ConfigError(orders.explain_shortage(bundle, len(groups), placed, nodes))
+        return groups
+
+
+def _choose_address(given: str, env: Mapping[str, str]) -> str:
+    address = env.get("RAY_ADDRESS") or given if given == "auto" else given
+    if address != "auto" and _split(address) is None:
+        raise ConfigError(
+            f"{address!r} is not the HOST:PORT of a Ray cluster's head. "
+            "Run `up` on one of the cluster's nodes: the router must reach the engines."
+        )
+    return address
+
+
+def _split(address: str) -> tuple[str, int] | None:
+    try:
+        parts = urlsplit(f"//{address}")
+        is_plain = parts.netloc == address
+        return (parts.hostname, parts.port) if is_plain and parts.hostname and parts.port else None
+    except ValueError:
+        return None
+
+
+def _connect(address: str) -> None:
+    import ray
+
+    try:
+        if head := _split(address):  # Ray itself would try for minutes.
+            socket.create_connection(head, _CONNECT_TIMEOUT_S).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ConfigError(
+            f"cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. "
+            "Run `up` on a machine where `ray start` has made a node of it."
+        ) from None
+
+
+def _make_actor(group: Any, bundle: orders.Bundle) -> Any:
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    options = {
+        "num_cpus": bundle.get("CPU", 0),
+        "num_gpus": bundle.get("GPU", 0),
+        "max_restarts": -1,
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0),
+        "enable_task_events": False,  # The calls for the log would crowd out other jobs' events.
+    }
+    return ray.remote(Host).options(**options).remote()

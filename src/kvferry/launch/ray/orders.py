@@ -1,0 +1,87 @@
+"""What Ray is asked for, and what a node is told. No I/O."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from kvferry.errors import ConfigError
+from kvferry.launch.flags import SGLANG, EngineFlags
+from kvferry.launch.plan import Options, count_ranks
+from kvferry.launch.sglang import count_sglang_ranks
+from kvferry.router import Role
+
+Bundle = dict[str, float]
+
+# The rest of an engine's environment is its node's: paths, devices and interfaces differ there.
+_SENT = ("KVFERRY_", "VLLM_", "SGLANG_", "HF_TOKEN", "HF_HUB_OFFLINE")
+_OF_THIS_HOST = ("_HOST_IP", "_DIR", "_ROOT", "_PATH", "_THREADS_BIND")
+
+
+@dataclass(frozen=True)
+class Order:
+    """It travels as a call's argument. Ray would put a runtime environment in command lines."""
+
+    options: Options = field(repr=False)  # For one engine.
+    env: dict[str, str] = field(repr=False)
+    bundle: Bundle
+
+
+def make_order(options: Options, role: Role, env: Mapping[str, str], bundle: Bundle) -> Order:
+    prefill, decode, capture = (int(role == one) for one in ("prefill", "decode", "capture"))
+    sent = {
+        name: value
+        for name, value in env.items()
+        if name.startswith(_SENT) and not name.endswith(_OF_THIS_HOST)
+    }
+    return Order(replace(options, prefill=prefill, decode=decode, capture=capture), sent, bundle)
+
+
+def count_engine_ranks(options: Options) -> int:
+    if options.engine == "sglang":
+        return count_sglang_ranks(EngineFlags(options.engine_flags, SGLANG))
+    return count_ranks(EngineFlags(options.engine_flags))
+
+
+def read_bundle(text: str) -> Bundle:
+    try:
+        given = json.loads(text)
+    except ValueError:
+        given = None
+    if not isinstance(given, dict) or not all(map(_is_amount, given.values())):
+        raise ConfigError(f'--ray-bundle must be JSON like {{"CPU": 8}}, not {text!r}')
+    if given.get("GPU", 0) % 1:
+        raise ConfigError("--ray-bundle must ask for whole GPUs: engines on Ray share none")
+    return given
+
+
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def choose_bundle(ranks: int, given: Bundle, on_gpus: bool) -> Bundle:
+    bundle = {"CPU": ranks, "GPU": ranks if on_gpus else 0, **given}
+    if 0 < bundle["GPU"] < ranks:
+        raise ConfigError(f"the parallel sizes need {ranks} GPUs, and --ray-bundle has fewer")
+    if not any(bundle.values()):
+        raise ConfigError("--ray-bundle leaves an engine no resource at all")
+    return {name: amount for name, amount in bundle.items() if amount}
+
+
+def describe(bundle: Mapping[str, float]) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in bundle.items())
+
+
+def explain_shortage(bundle: Bundle, engines: int, placed: int, nodes: list[Bundle]) -> str:
+    """`nodes` has the resources of each, whether or not they are in use."""
+    room = sum(min(int(node.get(k, 0) / n + 1e-9) for k, n in bundle.items()) for node in nodes)
+    total = describe({name: sum(node.get(name, 0) for node in nodes) for name in bundle})
+    if room >= engines:
+        cause = "Other work holds the rest; `ray status` shows how much is free."
+    else:
+        cause = f"Even with no other work it has room for {room}. Add nodes, or ask for less."
+    return (
+        f"the Ray cluster placed {placed} of {engines} engines. Each needs {describe(bundle)} on "
+        f"one node, and the cluster has {total} in all. {cause} "
+        "If nodes are on their way, raise --ray-wait."
+    )
