@@ -1,0 +1,8 @@
+apiVersion: v2
+name: kvferry
+description: Prefill and decode engines on vLLM, behind kvferry's router
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# The router's preStop hook is a `sleep` action.
+kubeVersion: ">=1.30.0-0"

@@ -1,0 +1,14 @@
+{{- range list "prefill" "decode" "router" }}
+{{- $this := dict "root" $ "role" . }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "kvferry.metadata" $this | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "kvferry.selector" $this | nindent 6 }}
+{{- end }}

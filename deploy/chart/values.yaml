@@ -1,0 +1,116 @@
+# Required: a Hugging Face model, or a folder on one of `engine.volumes`.
+model: ""
+
+image:
+  # Required: where you pushed the image of deploy/Dockerfile.
+  repository: ""
+  # The chart's appVersion, if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# A Secret of yours, whose key `secret` becomes KVFERRY_SECRET. If empty, the chart makes one and
+# keeps it over upgrades. Tools that only render the chart would make a new one each time.
+existingSecret: ""
+
+clusterDomain: cluster.local
+
+# auto, tcp, nixl, mooncake or collective, or several with commas.
+transport: auto
+# Allows the last three. They open ports that ask for no secret, so the network policy then lets
+# the engines reach each other on every port.
+trustedNetwork: false
+# What each engine asks of your RDMA device plugin, such as {rdma/ib: 1}. It also gets IPC_LOCK.
+rdmaResources: {}
+
+# For the engines of both roles.
+engine:
+  # Further flags of `vllm serve`.
+  args: []
+  # Further keys of kv_connector_extra_config.
+  settings: {}
+  env: []
+  # Lets any stream resume exactly. Turn it off where vLLM refuses logits processors.
+  forcedTokens: true
+  # The longest start, with the model's download.
+  startupSeconds: 1800
+  # The time that requests and offers get after SIGTERM. What is left then moves to other engines.
+  drainSeconds: 120
+  # The size of /dev/shm, through which vLLM's processes talk. It counts as the pod's memory.
+  sharedMemory: 8Gi
+  # A PersistentVolumeClaim for models and compiled kernels. If empty, each pod fetches its own.
+  cacheClaim: ""
+  volumes: []
+  volumeMounts: []
+  resources:
+    limits:
+      nvidia.com/gpu: 1
+  # An upgrade needs room for one more engine of each role. With no spare GPU, swap the numbers.
+  rollingUpdate:
+    maxSurge: 1
+    maxUnavailable: 0
+  securityContext:
+    allowPrivilegeEscalation: false
+    capabilities:
+      drop: [ALL]
+    seccompProfile:
+      type: RuntimeDefault
+  serviceAccountName: ""
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# Each takes any key of `engine` too. Maps are merged, `args` and `env` are appended, and the rest
+# is replaced.
+prefill:
+  replicas: 1
+decode:
+  replicas: 1
+
+router:
+  replicas: 2
+  # Further flags of `kvferry router`.
+  args: []
+  env: []
+  # A Secret of yours, whose key `api-key` clients must present.
+  apiKeySecret: ""
+  # "::" in an IPv6 cluster.
+  host: 0.0.0.0
+  # The time that requests get after SIGTERM.
+  drainSeconds: 120
+  service:
+    type: ClusterIP
+    port: 8000
+    annotations: {}
+  resources:
+    requests:
+      cpu: 1
+      memory: 512Mi
+  rollingUpdate:
+    maxSurge: 1
+    maxUnavailable: 0
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65534
+    runAsGroup: 65534
+    readOnlyRootFilesystem: true
+    allowPrivilegeEscalation: false
+    capabilities:
+      drop: [ALL]
+    seccompProfile:
+      type: RuntimeDefault
+  serviceAccountName: ""
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# Both lists hold a NetworkPolicy's peers. An empty one admits nobody.
+networkPolicy:
+  enabled: true
+  # Who may call the router: by default, the pods of this namespace.
+  clients:
+    - podSelector: {}
+  # Who may read /metrics. An engine serves its whole API on that port.
+  monitors: []
