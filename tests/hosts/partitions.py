@@ -2,10 +2,13 @@
 
 import json
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import httpx
 import pytest
 
 from tests.engines.pair import Pair, tokens
@@ -93,6 +96,13 @@ def cut_in_mid_pull(pair, router):
             yield answer, cut.close
 
 
+def test_the_firewall_refuses_other_ports(pair, router):
+    dial = f"import socket; socket.create_connection(({pair.prefill.host.address!r}, {PORT}))"
+    for host, refused in ((router.host, False), (pair.decode.host, True)):
+        done = subprocess.run([*host.enter, sys.executable, "-c", dial], capture_output=True)
+        assert (b"PermissionError" in done.stderr, bool(done.returncode)) == (refused, refused)
+
+
 @pytest.mark.parametrize("length", [2, 300, 1000], ids=["short", "late", "overlapped"])
 def test_the_cache_crosses_by_tcp(pair, router, length):
     before, overlaps = pair.decode.metric(PULLED_BYTES), router.status()["overlaps"]
@@ -166,4 +176,5 @@ def test_a_request_waits_while_the_router_is_cut_off_from_all(pair, router):
         with asking(pair, router, 300) as answer:
             router.wait_state("down", pair.prefill, pair.decode)
             assert not answer.done()
+            assert httpx.get(f"{router.url}/health", trust_env=False).status_code == 503
             cut.close()
