@@ -59,7 +59,8 @@ def test_goodput_is_neither_above_the_rate_nor_above_what_was_served():
     [
         ((10, 9), (5, 6), "Dividing pays for this load: the best goodput is 1.9 requests"),
         ((5, 6), (10, 9), "Dividing does not pay"),
-        ((10, 5), (5, 6), "No clear difference"),  # It lost a round.
+        ((10, 5), (5, 6), "The rounds disagree"),
+        ((8, 7), (7, 7), "No clear difference"),
         ((10, 10), (9, 9), "raise --rates"),
         ((0, 0), (0, 0), "no request kept the limits"),
         ((10,), (5,), "One round cannot tell"),

@@ -147,6 +147,8 @@ def _verdict(rows: Sequence[Row]) -> str:
         return f"Dividing pays for this load: {best}"
     if _leads(undivided, divided):
         return f"Dividing does not pay for this load: {best}"
+    if max(divided.goodput, undivided.goodput) >= MARGIN * min(divided.goodput, undivided.goodput):
+        return f"Undecided: {best} The rounds disagree, so raise --requests."
     return f"No clear difference: {best}"
 
 

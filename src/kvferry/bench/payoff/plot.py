@@ -26,7 +26,7 @@ def can_draw() -> bool:
 def draw(report: Report, title: str, path: Path) -> None:
     from matplotlib.figure import Figure  # Not pyplot, which would look for a screen.
 
-    figure = Figure(figsize=(13, 4.8), layout="constrained")
+    figure = Figure(figsize=(13, 5), layout="constrained")
     first, gap, goodput = figure.subplots(1, 3)
     limits = report.limits
     _times(first, "Time to first token", report, lambda row: row.first_token, limits.first_token_s)
@@ -35,9 +35,11 @@ def draw(report: Report, title: str, path: Path) -> None:
     for axes in (first, gap, goodput):
         axes.set(xlabel="offered requests a second", xlim=(0, None))
         axes.grid(alpha=0.25)
-        axes.legend(fontsize="small")
+    # Below the panels, where it can hide no line.
+    figure.legend(handles=first.get_lines(), loc="outside lower center", ncols=5, frameon=False)
+    goodput.legend(fontsize="small", loc="upper left")
     verdict = report.verdict or f"FAILED: {report.problems[0]}"
-    lines = [textwrap.shorten(line, 140) for line in (title, verdict)]
+    lines = [textwrap.shorten(line, 170) for line in (title, verdict)]
     figure.suptitle("\n".join(lines), parse_math=False, fontsize="medium")
     figure.savefig(path, dpi=120)
 
