@@ -9,8 +9,9 @@ import os
 import signal
 import subprocess
 import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from socketserver import ThreadingTCPServer
 
 STRAY = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); signal.pause()"
 ANSWER = "[bold]plain[/nothing] \x1b[2J text"
@@ -36,6 +37,12 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(text.encode())
 
 
+class Server(ThreadingTCPServer):
+    """Python's HTTP server would ask a name server for the name of its address."""
+
+    allow_reuse_address = daemon_threads = True
+
+
 def on_sigterm(*_):
     print("got SIGTERM")
     if not Path("ignore-sigterm").exists():
@@ -51,4 +58,4 @@ def main():
     while Path("never-ready").exists():
         signal.pause()
     host, port = (sys.argv[sys.argv.index(flag) + 1] for flag in ("--host", "--port"))
-    ThreadingHTTPServer((host, int(port)), Handler).serve_forever()
+    Server((host, int(port)), Handler).serve_forever()

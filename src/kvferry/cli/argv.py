@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 _LIST_FLAGS = ("--prefill", "--decode", "--capture")
 _START_ENGINES = ("up", "bench")
-_RAY_ADDRESS = re.compile(r"auto|local|[^-].*:\d+|\w+://.*")
+_RAY_ADDRESS = re.compile(r"auto|local|[^-].*:\d+|\w+://.*|\d+(\.\d+){3}")
 
 
 def split_engine_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -50,6 +50,8 @@ class Cluster:
     @contextmanager
     def sites(self, display: Display) -> Iterator[tuple[Pool, Sequence[Site]]]:
         """One for each plan, and a pool that they keep up to date."""
+        # Ray reads this on import. By default it asks a head that has gone for minutes.
+        os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")
         import ray
 
         from kvferry.launch.ray.site import Post, RaySite
@@ -71,7 +73,10 @@ class Cluster:
         """A group for each engine. Ray moves the lost bundles of one group all or not at all."""
         import ray
 
-        groups = [ray.util.placement_group([bundle]) for _ in self.plans]
+        try:
+            groups = [ray.util.placement_group([bundle]) for _ in self.plans]
+        except (ValueError, ray.exceptions.RaySystemError) as error:
+            raise ConfigError(f"Ray refuses {orders.describe(bundle)}: {error}") from None
         pending = [group.ready() for group in groups]
         wait_s = self._settings.wait_s
         _, pending = ray.wait(pending, num_returns=len(pending), timeout=min(wait_s, _QUIET_WAIT_S))
@@ -109,10 +114,10 @@ def _connect(address: str) -> None:
     import ray
 
     try:
-        if head := _split(address):  # Ray itself would try for minutes.
+        if head := _split(address):  # Quicker than Ray, and it names the cause.
             socket.create_connection(head, _CONNECT_TIMEOUT_S).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, RuntimeError, ValueError) as error:
+    except Exception as error:  # Ray has many, and one for a wrong token.
         raise ConfigError(
             f"cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. "
             "Run `up` on a machine where `ray start` has made a node of it."

@@ -41,7 +41,7 @@ class Host:
         async with self._one_start:
             if self._run is not None:
                 await self.kill(self._run.id)
-            self._run = _Run(life_id, _plan(order, await self.address()))
+            self._run = _Run(life_id, plan_here(order, await self.address()))
             return await self._run.started
 
     async def news(self, life_id: str, offset: int) -> News | None:
@@ -60,7 +60,8 @@ class Host:
         return self._run if self._run is not None and self._run.id == life_id else None
 
 
-def _plan(order: Order, address: str) -> EnginePlan:
+def plan_here(order: Order, address: str) -> EnginePlan:
+    """For this node, and the part of it that the bundle holds."""
     env = {**os.environ, **order.env}
     if "GPU" not in order.bundle:
         env["CUDA_VISIBLE_DEVICES"] = ""  # Else Ray has set it to the bundle's.
@@ -80,7 +81,7 @@ class _Run:
         self.id = life_id
         self.life: LocalLife | None = None
         self.started: asyncio.Future[str] = asyncio.Future()
-        self._log = tempfile.TemporaryFile("ab+")  # noqa: SIM115. It is read after the life's end.
+        self._log = tempfile.TemporaryFile("ab+")  # noqa: SIM115 (it is read after the life's end)
         self._task = asyncio.create_task(self._live(plan))
 
     async def _live(self, plan: EnginePlan) -> str | None:
@@ -90,6 +91,8 @@ class _Run:
                     self.started.set_result(site.engine.url)
                     return await self.life.wait()
         except Exception as error:
+            if self.started.done():
+                raise
             self.started.set_exception(error)
             return None
 

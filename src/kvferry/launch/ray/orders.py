@@ -1,7 +1,6 @@
 """What Ray is asked for, and what a node is told. No I/O."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +15,7 @@ Bundle = dict[str, float]
 # The rest of an engine's environment is its node's: paths, devices and interfaces differ there.
 _SENT = ("KVFERRY_", "VLLM_", "SGLANG_", "HF_TOKEN", "HF_HUB_OFFLINE")
 _OF_THIS_HOST = ("_HOST_IP", "_DIR", "_ROOT", "_PATH", "_THREADS_BIND")
+_LEAST_AMOUNT, _MOST_AMOUNT = 1e-4, 1e14  # Ray counts ten-thousandths, in 64 bits.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ def read_bundle(text: str) -> Bundle:
 
 
 def _is_amount(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return value == 0 or _LEAST_AMOUNT <= value <= _MOST_AMOUNT
 
 
 def choose_bundle(ranks: int, given: Bundle, on_gpus: bool) -> Bundle:

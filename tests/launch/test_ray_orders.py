@@ -1,0 +1,153 @@
+"""`kvferry up --ray` as far as it goes without Ray. `tests/ray_cluster` has the rest."""
+
+import json
+import sys
+
+import pytest
+
+from kvferry.cli.argv import fill_ray_address
+from kvferry.errors import ConfigError
+from kvferry.launch import Options
+from kvferry.launch.machine import Machine
+from kvferry.launch.plan import plan_engines
+from kvferry.launch.products import ENGINES
+from kvferry.launch.ray import orders
+from kvferry.launch.ray.host import plan_here
+from tests.launch.test_cli import run
+
+NODE = "127.0.0.9"
+
+
+@pytest.mark.parametrize(
+    ("given", "filled"),
+    [
+        ("up --ray", "up --ray=auto"),
+        ("up --ray org/model", "up --ray=auto org/model"),
+        ("up --ray --host=localhost:1", "up --ray=auto --host=localhost:1"),
+        ("up --ray head:6379 org/model", None),
+        ("up --ray [::1]:6379", None),
+        ("up --ray auto", None),
+        ("bench --ray", None),
+        ("", None),
+    ],
+)
+def test_the_address_may_be_left_out(given, filled):
+    assert fill_ray_address(given.split()) == (filled or given).split()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "Ray is not installed"),
+        ("ray://localhost:10001", "is not the HOST:PORT"),
+        ("127.0.0.1", "is not the HOST:PORT"),
+        ("localhost:99999", "is not the HOST:PORT"),
+        ("local", "is not the HOST:PORT"),
+        ("--ray-bundle CPU=8", "must be JSON like"),
+        ("--ray-wait 0", "--ray-wait"),
+        ("--capture 1", "set KVFERRY_SECRET"),
+        ("-- --port 1", "--port cannot go to the engines"),
+    ],
+)
+def test_mistakes_are_named_before_ray_is_asked(capsys, monkeypatch, words, message):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    code, output = run(capsys, "up", "--ray", *words.split())
+    assert code != 0 and message in output
+
+
+def test_the_address_of_the_environment_is_checked_too(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setenv("RAY_ADDRESS", "http://localhost:8265")
+    assert "'http://localhost:8265' is not the HOST:PORT" in run(capsys, "up", "--ray")[1]
+
+
+def test_rays_options_need_ray(capsys):
+    code, output = run(capsys, "up", "--ray-wait", "5")
+    assert code == 2 and "they need --ray" in output
+
+
+@pytest.mark.parametrize("amount", ["-1", "true", '"1"', "NaN", "Infinity", "1e-9", "9" * 400])
+def test_a_bundle_holds_only_amounts(amount):
+    with pytest.raises(ConfigError, match="must be JSON like"):
+        orders.read_bundle(f'{{"CPU": {amount}}}')
+
+
+@pytest.mark.parametrize(
+    ("text", "on_gpus", "bundle"),
+    [
+        ("{}", False, {"CPU": 2}),
+        ("{}", True, {"CPU": 2, "GPU": 2}),
+        ('{"GPU": 0, "CPU": 8}', True, {"CPU": 8}),
+        ('{"GPU": 4, "fast": 0.5}', False, {"CPU": 2, "GPU": 4, "fast": 0.5}),
+    ],
+)
+def test_the_users_bundle_goes_over_the_default(text, on_gpus, bundle):
+    assert orders.choose_bundle(2, orders.read_bundle(text), on_gpus) == bundle
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"GPU": 2.5}', "whole GPUs"), ('{"GPU": 1}', "need 2 GPUs"), ('{"CPU": 0}', "no resource")],
+)
+def test_a_bundle_that_no_engine_could_run_in_is_refused(text, message):
+    with pytest.raises(ConfigError, match=message):
+        orders.choose_bundle(2, orders.read_bundle(text), on_gpus=False)
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags"), [("vllm", "-tp 2 -pp 3"), ("sglang", "--tp-size 2 --dp-size 3")]
+)
+def test_ranks_are_counted_as_the_engine_does(engine, flags):
+    assert orders.count_engine_ranks(Options(engine=engine, engine_flags=flags.split())) == 6
+
+
+def test_a_shortage_counts_whole_bundles_on_each_node():
+    nodes = [{"CPU": 8, "GPU": 3}, {"CPU": 8, "GPU": 3}, {"CPU": 8}]
+    small = orders.explain_shortage({"CPU": 1, "GPU": 2}, 3, 2, nodes)
+    assert "has 24 CPU and 6 GPU in all" in small and "room for 2" in small
+    assert "Other work holds" in orders.explain_shortage({"CPU": 1, "GPU": 2}, 2, 1, nodes)
+
+
+def test_an_order_has_the_engines_settings_but_not_this_hosts():
+    sent = {"KVFERRY_SECRET": "sesame", "VLLM_LOGGING_LEVEL": "DEBUG", "HF_TOKEN": "sesame"}
+    kept = dict.fromkeys(["PATH", "VLLM_HOST_IP", "KVFERRY_CACHE_DIR", "HF_TOKEN_PATH"], "here")
+    options = Options(prefill=2, decode=3, engine_flags=["--api-key=sesame"])
+    order = orders.make_order(options, "decode", sent | kept, {"CPU": 1})
+    assert order.env == sent and "sesame" not in repr(order)
+    assert order.options.counts == {"prefill": 0, "decode": 1, "capture": 0}
+
+
+@pytest.fixture
+def plan_on_node(monkeypatch):
+    """On a node whose engine can use the GPUs that it is shown."""
+
+    def inspect(env):
+        return Machine(64, tuple(filter(None, env["CUDA_VISIBLE_DEVICES"].split(","))))
+
+    def plan(bundle, shown):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", shown)
+        order = orders.make_order(options, "decode", {"KVFERRY_SECRET": "sesame"}, bundle)
+        return plan_here(order, NODE)
+
+    options = Options(engine_flags=["-tp", "2"])
+    monkeypatch.setitem(ENGINES, "vllm", (inspect, plan_engines))
+    monkeypatch.setenv("OMP_NUM_THREADS", "8")
+    monkeypatch.delenv("VLLM_CPU_OMP_THREADS_BIND", raising=False)
+    return plan
+
+
+def test_an_engine_listens_on_its_node_and_keeps_to_its_cores(plan_on_node):
+    plan = plan_on_node({"CPU": 8}, shown="0,1")
+    command = plan.command(8100)
+    settings = json.loads(command[command.index("--kv-transfer-config") + 1])
+    assert command[command.index("--host") + 1] == NODE
+    assert settings["kv_connector_extra_config"]["host"] == NODE
+    assert (plan.env["OMP_NUM_THREADS"], plan.env["CUDA_VISIBLE_DEVICES"]) == ("4", "")
+    assert plan.env["KVFERRY_SECRET"] == "sesame" and "sesame" not in " ".join(command)
+
+
+def test_an_engine_gets_the_gpus_that_ray_gave_its_actor(plan_on_node):
+    assert plan_on_node({"GPU": 2}, shown="4,6").env["CUDA_VISIBLE_DEVICES"] == "4,6"
+    with pytest.raises(ConfigError, match="cannot use the GPUs"):
+        plan_on_node({"GPU": 2}, shown="")
