@@ -85,7 +85,7 @@ def test_a_prefill_that_freezes_in_a_read_costs_time_only(pair_over, router, fre
     with pair.succeeding(99):
         pair.hand_off(fresh(100))
     params = pair.offer(prompt := fresh(10 * BLOCK))
-    worker = psutil.Process(call_workers(pair.prefill, "process_id")[0])
+    worker = psutil.Process(int(call_workers(pair.prefill, "process_id")[0]))
     call_workers(pair.decode, "freeze_at_next_read", str(worker.pid))
 
     pair.answer(params, prompt)

@@ -12,8 +12,8 @@ import kvferry
 from kvferry.layout import Plan
 from kvferry.transfer import lanes
 from kvferry.transport import Flow, _native
+from kvferry.transport.one_sided.wire import ReadingWire
 from kvferry.transport.sums import Copy
-from kvferry.transport.sums.host import HostSums
 
 SECRET, BINDING, WAIT_S = "a secret for tests", b"binding", 60
 LAYERS, BLOCKS = 8, 32
@@ -37,7 +37,7 @@ class End:
         self._held, self._resumed, self._spoiled = (threading.Event() for _ in range(3))
         self._stall_ms = None
         for sums in self._sums(self.receiver) + self._sums(self.sender):
-            sums.batch_bytes = min(sums.batch_bytes, HostSums.batch_bytes)
+            sums.batch_bytes = 2 << 20
 
     def offer(self, blocks):
         offer = self.sender.offer(blocks, binding=BINDING)
@@ -84,7 +84,9 @@ class End:
         def receive(wire, plan, flow, after):
             del memory.receive
             if wire.in_place:
-                _once_after(wire._sums, "add", lambda: self._hold(flow))
+                is_one_sided = isinstance(wire, ReadingWire)  # It sums on another thread.
+                step = (wire, "_take_oldest") if is_one_sided else (wire._sums, "add")
+                _once_after(*step, lambda: self._hold(flow))
                 return memory.receive(wire, plan, flow, after)
             wire.receive(Plan(plan.spans[:1], plan.blocks), flow, False)
             self._hold(flow)
@@ -170,8 +172,9 @@ def _layers(cache):
 def _once_after(owner, method, then):
     def call(*args):
         delattr(owner, method)
-        getattr(owner, method)(*args)
+        result = getattr(owner, method)(*args)
         then()
+        return result
 
     setattr(owner, method, call)
 

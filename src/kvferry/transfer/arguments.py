@@ -19,12 +19,14 @@ _INTEGERS = (int, np.integer)
 _NUMBERS = (float, int, np.floating, np.integer)
 
 
-def site(cache: Cache, host: object, secret: Secret, trusted_network: object) -> Site:
+def site(
+    cache: Cache, host: object, secret: Secret, trusted_network: object, is_sender: bool
+) -> Site:
     if not isinstance(trusted_network, bool):  # Text such as "false" would open ports.
         raise ConfigError(f"trusted_network must be True or False, not {trusted_network!r:.80}")
     if not isinstance(host, str) or not host:
         raise ConfigError(f"host must be a name or an address, not {host!r:.80}")
-    return Site(cache.views, host, secret.loopback_only, trusted_network)
+    return Site(cache.views, host, secret.loopback_only, trusted_network, is_sender)
 
 
 def check_binding(binding: object) -> bytes:

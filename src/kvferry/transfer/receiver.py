@@ -128,8 +128,8 @@ class Receiver:
         self._secret = load_secret(secret)
         self._rank = arguments.check_count("rank", rank)
         self._table = ReaderTable(arguments.check_seconds("max_hold_s", max_hold_s, ConfigError))
-        site = arguments.site(self._cache, host, self._secret, trusted_network)
-        self._transports = Transports(transport, site, is_sender=False)
+        site = arguments.site(self._cache, host, self._secret, trusted_network, is_sender=False)
+        self._transports = Transports(transport, site)
         link_to = partial(
             Link, secret=self._secret, route_to=self._route_to, transports=self._transports
         )

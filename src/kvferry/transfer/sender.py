@@ -118,8 +118,10 @@ class Sender:
             new_id(),
         )
         try:
-            site = arguments.site(self._cache, self.endpoint.host, self._secret, trusted_network)
-            self._transports = Transports(transport, site, is_sender=True)
+            site = arguments.site(
+                self._cache, self.endpoint.host, self._secret, trusted_network, is_sender=True
+            )
+            self._transports = Transports(transport, site)
         except BaseException:
             self._listener.close()
             raise

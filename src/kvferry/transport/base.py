@@ -102,6 +102,7 @@ class Site:
     host: str  # this end's own address
     loopback_only: bool  # no secret has been set
     trusted_network: bool
+    is_sender: bool
 
     @property
     def device(self) -> str:

@@ -55,7 +55,8 @@ class Nixl(OneSided):
             from nixl import _bindings
 
             self.api, config = _bindings, _bindings.nixlAgentConfig()
-            config.useProgThread, config.pthrDelay = True, _WAKE_US
+            # A receiver's polls drive its reads. A second driver would only contend with them.
+            config.useProgThread, config.pthrDelay = self.site.is_sender, _WAKE_US
             config.syncMode = _bindings.NIXL_THREAD_SYNC_RW
         except (ImportError, AttributeError, TypeError) as error:
             raise OSError(f"NIXL is missing or too old: {INSTALL} ({error!r:.200})") from None

@@ -17,7 +17,7 @@ SHUN_S = 60.0
 class Transports:
     """What is named is opened, or there is a ConfigError. The rest is opened if it can be."""
 
-    def __init__(self, choice: str, site: Site, is_sender: bool) -> None:
+    def __init__(self, choice: str, site: Site) -> None:
         self.opened: dict[str, Transport] = {}
         self.absent: dict[str, str] = {}  # with the reason
         self._lock = threading.Lock()
@@ -30,9 +30,9 @@ class Transports:
             self.close()
             raise
         # The receiver chooses, so a sender has ready whatever it may be asked for.
-        if is_sender or not named:
+        if site.is_sender or not named:
             for name in [name for name in registry.known() if name not in named]:
-                self._open_unnamed(name, site, is_sender, site.trusted_network and not named)
+                self._open_unnamed(name, site, site.trusted_network and not named)
         self._order = tuple(named) or _by_preference(self.opened, site)
 
     def order(self, sender: Hashable) -> tuple[str, ...]:
@@ -61,12 +61,12 @@ class Transports:
         except OSError as error:
             raise ConfigError(f"transport {name} cannot be used: {error}") from error
 
-    def _open_unnamed(self, name: str, site: Site, is_sender: bool, may_listen: bool) -> None:
+    def _open_unnamed(self, name: str, site: Site, may_listen: bool) -> None:
         try:
             kind = registry.load(name)
             if kind.opens_ports and not may_listen:
                 self.absent[name] = "it opens ports, so name it, or use auto with trusted_network"
-            elif not is_sender and kind.preference(site) is None:
+            elif not site.is_sender and kind.preference(site) is None:
                 self.absent[name] = "it would be no faster here"
             else:
                 self.opened[name] = kind(site, "")

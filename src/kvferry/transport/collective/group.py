@@ -107,6 +107,8 @@ class Group:
             self._backend = backends.create(
                 terms.backend, terms.group, self.store, self._rank, self._host, TIMEOUT_S
             )
+            if self._destroyed:  # too early to have been aborted
+                return
         tensors = [torch.as_tensor(self._buffers[move.buffer])[: move.size_bytes]]
         begin = self._backend.recv if self._rank else self._backend.send
         begin(tensors, 1 - self._rank, 0).wait()

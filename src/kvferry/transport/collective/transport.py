@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _DEFAULT_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 _LOOK_MS = 2
 _CLOSING_S = 1.0
+_LEAST_BUFFER_BYTES = 16 << 20  # Each move costs gloo about 0.4 ms, whatever its size.
 
 
 class Collective(Transport):
@@ -43,7 +44,8 @@ class Collective(Transport):
         if self._backend != "gloo":
             site.check_may_listen_everywhere(self._backend)
         self.sums = sums_for(site)
-        self._buffer_bytes = max(self.sums.batch_bytes, *(one.block_bytes for one in site.views))
+        blocks_bytes = (one.block_bytes for one in site.views)
+        self._buffer_bytes = max(_LEAST_BUFFER_BYTES, self.sums.batch_bytes, *blocks_bytes)
         self._lock, self._dials = threading.Lock(), Gates()
         # A sender finds them by their id, and a receiver by the sender's address.
         self._groups: weakref.WeakValueDictionary[Hashable, Group] = weakref.WeakValueDictionary()

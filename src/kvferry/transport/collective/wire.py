@@ -18,6 +18,9 @@ from kvferry.transport.sums import Copy, Sums
 from kvferry.transport.talk import Talk
 
 _MOST_PIECES = 1 << 16
+# Nothing travels while the first buffer fills and the last is emptied, so a short read gets small
+# moves. Both ends cut by these numbers: they are part of the protocol.
+_FEWEST_MOVES, _LEAST_MOVE_BYTES = 8, 4 << 20
 
 
 class CollectiveWire:
@@ -59,7 +62,8 @@ class CollectiveWire:
         self._group.leave(self._talk.socket)
 
     def _cuts(self, pieces: Pieces) -> list[tuple[int, int, int]]:
-        return list(pieces.cuts(self._group.terms.buffer_bytes, _MOST_PIECES))
+        move_bytes = max(pieces.size_bytes // _FEWEST_MOVES, _LEAST_MOVE_BYTES)
+        return list(pieces.cuts(min(move_bytes, self._group.terms.buffer_bytes), _MOST_PIECES))
 
     @contextlib.contextmanager
     def _turn(self, flow: Flow) -> Iterator[None]:

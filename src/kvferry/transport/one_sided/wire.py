@@ -20,10 +20,11 @@ from kvferry.transport.base import Flow, Unsettled
 from kvferry.transport.one_sided.batches import batches, sources_of
 from kvferry.transport.one_sided.library import Peer, Progress
 from kvferry.transport.one_sided.strays import Flight, Strays
+from kvferry.transport.one_sided.summer import Summer
 from kvferry.transport.sums import Sums
 from kvferry.transport.talk import Talk
 
-_IN_FLIGHT = 2  # The library moves one batch while the one before it is summed.
+_IN_FLIGHT = 2  # One keeps the library busy while the next is begun. More only crowd UCX's sockets.
 _SUMMED_AT_ONCE = 1 << 30, 1 << 16  # bytes, pieces
 _SIGN_OF_LIFE_S = 0.05
 
@@ -56,14 +57,15 @@ class ReadingWire:
     def __init__(self, talk: Talk, sums: Sums, peer: Peer, strays: Strays) -> None:
         self._talk, self._sums, self._strays = talk, sums, strays
         self._peer, self._owns_peer = peer, True
-        self._flights: deque[tuple[Flight, Integers | None]] = deque()
+        self._flights: deque[tuple[Flight, Integers]] = deque()
+        self._summer = Summer(sums)
         self._told_s = 0.0
 
     def probe(self, target: int, source: int, flow: Flow) -> None:
         """Read one byte, to learn that the two libraries reach each other."""
         try:
-            self._begin(np.array([[target, source, 1]], np.int64), None)
-            self._finish_oldest(flow)
+            self._begin(np.array([[target, source, 1]], np.int64), np.empty(0, np.int64))
+            self._take_oldest(flow)
         except Exception:
             self._give_up()
             raise
@@ -79,10 +81,13 @@ class ReadingWire:
             if (quiet := self._give_up()) is not None:
                 raise Unsettled(error, quiet) from error
             raise
+        finally:
+            self._summer.settle()
         self._talk.send(Taken(all=True))
         return self._talk.expect_seal(flow)
 
     def close(self) -> None:
+        self._summer.close()
         if self._owns_peer:
             self._owns_peer = False
             self._peer.close()
@@ -92,28 +97,30 @@ class ReadingWire:
         self._told_s = time.monotonic()
         for batch in batches(plan, sources, self._sums.batch_bytes, self._peer.most_copies):
             flow.raise_if_stopped()
-            self._begin(batch.copies, batch.rows)
             # One that has ended already is summed at once, while the CPU's caches have it.
             while len(self._flights) >= _IN_FLIGHT or self._oldest_has_ended():
-                self._finish_oldest(flow)
+                self._summer.begin(self._take_oldest(flow), flow)
+            self._begin(batch.copies, batch.rows)
             self._show_life()
-        while self._flights:
-            self._finish_oldest(flow)
+        while len(self._flights) > 1:
+            self._summer.begin(self._take_oldest(flow), flow)
+            self._show_life()
+        if self._flights:
+            self._summer.finish(self._take_oldest(flow), flow)
 
-    def _begin(self, copies: Integers, rows: Integers | None) -> None:
+    def _begin(self, copies: Integers, rows: Integers) -> None:
         self._flights.append((Flight(self._peer.read(copies)), rows))
 
     def _oldest_has_ended(self) -> bool:
         return bool(self._flights) and self._flights[0][0].poll() is not Progress.MOVING
 
-    def _finish_oldest(self, flow: Flow) -> None:
+    def _take_oldest(self, flow: Flow) -> Integers:
         flight, rows = self._flights[0]
         self._talk.wait(flow, partial(_has_ended, flight))
         if flight.poll() is not Progress.DONE:
             raise OSError(flight.read.problem)
         self._flights.popleft()
-        if rows is not None:
-            self._sums.add(rows, flow)
+        return rows
 
     def _show_life(self) -> None:
         """The sender cannot see the read, and would take a long one for a stall."""

@@ -12,7 +12,7 @@ from kvferry.transport.sums.base import Copy
 
 class HostSums:
     device, index = "cpu", 0
-    batch_bytes = 4 << 20  # What has just arrived should still be in the CPU's caches.
+    batch_bytes = 8 << 20  # What has just arrived should still be in the CPU's caches.
 
     def add(self, rows: Integers, flow: Flow, copy: Copy = Copy.NONE, packed: int = 0) -> None:
         _native.walk(*plan_over(rows), flow.words, copy, packed)

@@ -1,0 +1,35 @@
+"""Sums what has arrived while the next reads are begun.
+
+A library that copies in the calling thread, as UCX does without RDMA, would otherwise rest for as
+long as the sums take.
+"""
+
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from kvferry.layout.pieces import Integers
+from kvferry.transport.base import Flow
+from kvferry.transport.sums import Sums
+
+
+class Summer:
+    def __init__(self, sums: Sums) -> None:
+        self._sums = sums
+        self._thread = ThreadPoolExecutor(1, "kvferry-sums", sums.enter)
+        self._begun: list[Future[None]] = []
+
+    def begin(self, rows: Integers, flow: Flow) -> None:
+        self._begun.append(self._thread.submit(self._sums.add, rows, flow))
+
+    def finish(self, rows: Integers, flow: Flow) -> None:
+        """Sum the last rows here, so that a short read needs no other thread."""
+        for one in self._begun:
+            one.result()
+        self._sums.add(rows, flow)
+
+    def settle(self) -> None:
+        """Returns when nothing reads the blocks any more."""
+        wait(self._begun)
+        self._begun.clear()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
