@@ -62,6 +62,7 @@ class Engine(Process):
             self.senders.append(sender)
             self._receivers.append(receiver)
         self._stepping = False
+        self._quarantined = {}  # block -> the request whose pull may still write it
         self._reported_with = defaultdict(dict)  # job -> rank -> weights, for the checker
 
     def table_sizes(self):
@@ -200,6 +201,9 @@ class Engine(Process):
             ] += 1
             if ended.blocks is not None:
                 self._on_quiet(ended, code)
+        for load in self._coordinator.take_cleared():
+            for block in load.blocks[0]:
+                self._free_block(block, self._quarantined.pop(block))
         self._wake()
 
     def _finish(self, request):
@@ -214,6 +218,8 @@ class Engine(Process):
 
     def _on_quiet(self, ended, code):
         request = ended.request
+        if ended.verdict.quarantined:
+            self._quarantined |= dict.fromkeys(ended.blocks.blocks[0], request)
         if code == OK:
             self.world.seen["overlapped"] += request.overlaps
             weights = self._reported_with[ended.verdict.job]
@@ -248,7 +254,11 @@ class Engine(Process):
 
     def _release(self, request):
         for block in request.blocks:
-            self.checker.freed(block, request)
-            self._free.append(block)
-            for memory in self._memories:
-                memory[block] = [b"freed" for _ in LAYERS]
+            if block not in self._quarantined:
+                self._free_block(block, request)
+
+    def _free_block(self, block, owner):
+        self.checker.freed(block, owner)
+        self._free.append(block)
+        for memory in self._memories:
+            memory[block] = [b"freed" for _ in LAYERS]

@@ -5,7 +5,7 @@ from collections import deque
 from kvferry.errors import Failure, TransferError
 from kvferry.protocol.messages import Opened, Read
 from kvferry.protocol.proof import Proof, Seal, seed
-from kvferry.protocol.readers import Dispatch, Finish, Interrupt, ReaderTable, Want
+from kvferry.protocol.readers import Dispatch, Finish, Interrupt, Quarantine, ReaderTable, Want
 from kvferry.transfer import Pull, Pulled, Wait
 from tests.simulator.network import HANG_UP, SIGNER, Stream, extend
 from tests.simulator.world import MAX_HOLD_S, TableDriver, pieces_of
@@ -64,6 +64,8 @@ class SimReceiver(TableDriver):
                 pull.set_result(Pulled(len(pull.targets), 0, "simulated"))
             else:
                 pull.set_exception(action.error)
+        elif isinstance(action, Quarantine):
+            self.pulls[action.reader].quarantined.set_result(action.error)
         elif isinstance(action, Dispatch):
             pull = self.pulls[action.reader]
             self.process.after(self.world.latency_s(), self._connect, pull, action.sender)
@@ -141,5 +143,20 @@ class Reading:
         self._quiet = True
         for stream in self._streams:
             stream.open = False
+        receiver = self._receiver
+        if self._targets and receiver.world.fault("linger"):  # As a one-sided read does.
+            receiver.table.on_unsettled(self._pull._id, error)
+            receiver.settle()
+            receiver.process.after(2 * MAX_HOLD_S * receiver.world.rng.random(), self._land, error)
+        else:
+            self._fall_quiet(error)
+
+    def _land(self, error):
+        for layer, (block, owner) in self._targets:
+            self._receiver.checker.accessed(block, owner, "a late write")
+            self._receiver.memory[block][layer] = b"late"
+        self._fall_quiet(error)
+
+    def _fall_quiet(self, error):
         self._receiver.table.on_quiet(self._pull._id, error)
         self._receiver.settle()

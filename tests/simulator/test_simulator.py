@@ -169,6 +169,10 @@ def spill_under_a_reader(patch):
     patch.setattr(offers.OfferTable, "unread_blocks", whoever_reads)
 
 
+def quarantine_ignored(patch):
+    patch.setattr(ledger.Verdict, "quarantined", False)
+
+
 def every_pull_fails(patch):
     patch.setattr(offers, "_length_problem", lambda *_: "planted")
 
@@ -189,6 +193,7 @@ def every_pull_fails(patch):
         (streamed_offer_outlives_a_preemption, "success with wrong bytes"),
         (layers_that_went_ahead_taken_for_all, "success with wrong bytes"),
         (spill_under_a_reader, "a read after release"),
+        (quarantine_ignored, "a late write after release"),
         (every_pull_fails, "failed with no fault"),
     ],
 )

@@ -19,6 +19,7 @@ FAULTS = {
     "reorder": 0.05,
     "corrupt": 0.05,
     "cut": 0.05,
+    "linger": 0.6,
     "lose step": 0.4,
     "repeat step": 0.3,
     "crash": 0.08,
