@@ -5,7 +5,7 @@
 # make test-gpu   tests and benchmarks of the device path and of NIXL, Mooncake and NCCL
 # make simulate   a million simulated handoffs
 # make fuzz       a coverage-guided run over the parsers
-# make bench      compare with NIXL and vllm-router
+# make bench      compare with NIXL, Mooncake and vllm-router
 # make chaos      break a real fleet under load, and check every answer
 #
 # PYTHON       makes the environment; 3.11 or newer
@@ -66,8 +66,9 @@ test-slow: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM) $(DONE)/trainers $(DONE
 	$(BIN)/pytest -m 'slow and not long'
 	$(PYTEST_ON_NEWEST_VLLM) -m 'slow and not long'
 
-test-long: setup $(DONE)/dev $(DONE)/trainers $(DONE)/wires
+test-long: setup sglang $(DONE)/dev $(DONE)/trainers $(DONE)/wires $(DONE)/ray $(DONE)/kubernetes
 	$(BIN)/pytest -m long
+	$(SGLANG)/bin/pytest -m long tests/sglang
 
 test-sglang: sglang
 	$(SGLANG)/bin/pytest tests/sglang
@@ -85,9 +86,10 @@ fuzz: $(DONE)/project
 	@$(INSTALL) -c $(PINS) atheris
 	$(BIN)/python -m tests.protocol.fuzz
 
-bench: setup $(DONE)/dev $(DONE)/wires
+bench: setup $(DONE)/dev $(DONE)/wires $(DONE)/sglang-bench
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.wires
+	$(BIN)/python -m benchmarks.receivers
 	$(BIN)/python -m benchmarks.first_token
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.device --device cpu
@@ -95,6 +97,7 @@ bench: setup $(DONE)/dev $(DONE)/wires
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.hidden_states
+	$(SGLANG)/bin/python -m benchmarks.sglang_transfer
 
 chaos: setup
 	@exec $(BIN)/kvferry bench --chaos
@@ -124,6 +127,10 @@ $(DONE)/sglang: $(DONE)/sglang-engine pyproject.toml $(NATIVE)
 	@$(SGLANG)/bin/python -m pip install --quiet --no-warn-conflicts -e .
 	@touch $@
 
+$(DONE)/sglang-bench: $(DONE)/sglang requirements/sglang-bench.txt
+	$(SGLANG)/bin/python -m pip install --quiet --no-deps -r requirements/sglang-bench.txt
+	@touch $@
+
 $(DONE)/dev: $(DONE)/venv $(PINS) requirements/dev.txt
 	$(INSTALL) -r requirements/dev.txt
 	@touch $@
@@ -139,6 +146,15 @@ $(DONE)/trainers: $(DONE)/venv requirements/trainers.txt
 	@rm -rf $(TRAINERS_DIR)
 	$(INSTALL) --no-compile --no-deps --target $(TRAINERS_DIR) -r requirements/trainers.txt
 	@touch $@
+
+$(DONE)/ray: $(DONE)/venv requirements/ray.txt
+	@rm -rf $(VENV)/ray
+	$(INSTALL) --no-deps --target $(VENV)/ray -r requirements/ray.txt
+	@touch $@
+
+# Without conda or mamba this fails, and the chart's tests skip.
+$(DONE)/kubernetes: $(DONE)/venv scripts/install-kubernetes
+	-scripts/install-kubernetes $(VENV)/kubernetes && touch $@
 
 $(DONE)/vllm-$(NEWEST_VLLM): $(DONE)/venv
 	$(INSTALL) --no-deps --upgrade --target $(NEWEST_VLLM_DIR) vllm==$(NEWEST_VLLM)

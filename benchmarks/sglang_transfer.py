@@ -20,7 +20,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.report import row, table
-from benchmarks.sglang_zygote import STAMPS
+from benchmarks.sglang_zygote import CORE, NAP, STAMPS
+from tests.rigs.isolation import isolated
 from tests.rigs.sglang import PYTHON, SGLangEngines, SGLangZygote
 from tests.sglang.pair import Pair, body
 
@@ -29,7 +30,7 @@ LAYERS, HEADS, HEAD_SIZE, HIDDEN, VOCAB = 16, 8, 128, 64, 1024
 TOKEN_BYTES = LAYERS * 2 * HEADS * HEAD_SIZE * 4
 LENGTHS = (64, 512)
 WARM_UP_ROUNDS = 2
-PEER = "mooncake_tcp"
+PEER, NAPPING = "mooncake_tcp", "with naps"
 
 
 class StampingZygote(SGLangZygote):
@@ -59,17 +60,19 @@ def write_model(folder):
     return folder
 
 
-def start_pairs(engines, model, stamps, page_size):
-    def start(role, backend, **settings):
+def start_pairs(engines, model, stamps, page_size, cores):
+    def start(role, backend, naps=False, **settings):
         flags = "--page-size", page_size, "--disaggregation-transfer-backend", backend
         flags += "--skip-tokenizer-init", "--disable-radix-cache", "--max-total-tokens", 2048
         # By default, Mooncake fails a transfer of more than 1,024 pieces.
         env = {STAMPS: str(stamps), "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": str(1 << 16)}
+        env |= {CORE: cores.get(role, ""), NAP: "yes" * naps}
         return engines.start(model, role, *flags, settings=settings, env=env)
 
     ours = start("prefill", "kvferry")
     started = {name: (ours, start("decode", "kvferry", transport=name)) for name in ("tcp", "shm")}
     started[PEER] = start("prefill", PEER), start("decode", PEER)
+    started[NAPPING] = start("prefill", PEER, naps=True), start("decode", PEER, naps=True)
     return {name: Pair(None, *two) for name, two in started.items()}
 
 
@@ -89,33 +92,34 @@ def race(pairs, stamps, length, rounds):
 
 def main(options, folder):
     model, stamps = write_model(folder / "model"), folder / "stamps"
-    table("Page size", "Tokens", "Cache", PEER, "`tcp`", "Speed-up", "`shm`", "Speed-up")
+    first, *_, last = map(str, sorted(os.sched_getaffinity(0)))
+    cores = {} if options.unpinned else {"prefill": first, "decode": last}
+    ours = "`tcp`", "Speed-up", "`shm`", "Speed-up"
+    table("Page size", "Tokens", "Cache", f"`{PEER}`", NAPPING, *ours)
     with contextlib.closing(StampingZygote(folder)) as zygote:
         for page_size in options.page_sizes:
             with contextlib.closing(SGLangEngines(zygote, folder)) as engines:
-                pairs = start_pairs(engines, model, stamps, page_size)
+                pairs = start_pairs(engines, model, stamps, page_size, cores)
                 for length in LENGTHS:
                     times = race(pairs, stamps, length, options.rounds)
                     cells = [str(page_size), str(length), f"{length * TOKEN_BYTES >> 20} MiB"]
-                    cells.append(f"{times[PEER] * 1e3:.1f} ms")
+                    cells += (f"{times[name] * 1e3:.1f} ms" for name in (PEER, NAPPING))
+                    best_s = min(times[PEER], times[NAPPING])
                     for name in ("tcp", "shm"):
-                        cells += f"{times[name] * 1e3:.1f} ms", f"{times[PEER] / times[name]:.1f}x"
+                        cells += f"{times[name] * 1e3:.1f} ms", f"{best_s / times[name]:.1f}x"
                     row(*cells)
 
 
 def leave_the_network():
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        again = [sys.executable, "-m", __spec__.name, *sys.argv[1:]]
-        script = 'ip link set lo up && exec "$@"'
-        os.execvp(
-            "unshare", ["unshare", "--map-root-user", "--net", "sh", "-c", script, "-", *again]
-        )
+        os.execvp("unshare", isolated(sys.executable, "-m", __spec__.name, *sys.argv[1:]))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--page-sizes", type=int, nargs="+", default=[1, 64])
+    parser.add_argument("--unpinned", action="store_true", help="do not give each role a core")
     arguments = parser.parse_args()
     leave_the_network()
     with tempfile.TemporaryDirectory() as scratch:

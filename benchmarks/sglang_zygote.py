@@ -6,6 +6,8 @@ import time
 from tests.rigs import sglang_zygote, zygote
 
 STAMPS = "KVFERRY_BENCHMARK_STAMPS"
+CORE = "KVFERRY_BENCHMARK_CORE"
+NAP = "KVFERRY_BENCHMARK_NAP"
 
 
 def preload():
@@ -15,6 +17,22 @@ def preload():
 
     _stamp_before(Scheduler, "_send_kv")
     _stamp_before(DecodeTransferQueue, "_commit_transfer_to_req")
+
+
+def serve(argv):
+    if core := os.environ.get(CORE):
+        os.sched_setaffinity(0, {int(core)})
+    if os.environ.get(NAP):
+        _nap_when_idle()
+    sglang_zygote.serve(argv)
+
+
+def _nap_when_idle():
+    """kvferry rests a scheduler that only waits. This does as much for another backend."""
+    from sglang.srt.managers.scheduler import Scheduler
+
+    on_idle = Scheduler.on_idle
+    Scheduler.on_idle = lambda scheduler: (on_idle(scheduler), time.sleep(0.001))
 
 
 def _stamp_before(owner, name):
@@ -29,4 +47,4 @@ def _stamp_before(owner, name):
 
 
 if __name__ == "__main__":
-    zygote.main(preload, sglang_zygote.serve)
+    zygote.main(preload, serve)

@@ -171,3 +171,18 @@ def test_the_switch_interval_is_short_only_while_open_and_only_if_unset():
             assert sys.getswitchinterval() == pytest.approx(0.003)
     finally:
         sys.setswitchinterval(0.005)
+
+
+@pytest.mark.long
+def test_one_sender_serves_256_receivers_at_once(ends):
+    sender, targets = ends.sender(), [cache() for _ in range(256)]
+    receivers = [ends.receiver(target) for target in targets]
+    offers = [sender.offer([index % 16], binding=BINDING) for index in range(256)]
+    pairs = zip(receivers, offers, strict=True)
+    for pull in [receiver.pull(offer.ticket, [0], binding=BINDING) for receiver, offer in pairs]:
+        pull.result(WAIT_S)
+    for index, (target, offer) in enumerate(zip(targets, offers, strict=True)):
+        assert offer.released.result(WAIT_S) == "pulled"
+        assert all(
+            (target[name][0] == layer[index % 16]).all() for name, layer in ends.source.items()
+        )

@@ -5,7 +5,17 @@ from contextlib import contextmanager
 import pytest
 
 from tests.rigs.models import random_prompt
-from tests.sglang.routed import CHAT, COMPLETIONS, GREEDY, PULLED, SECRET, STREAM, chat, routed
+from tests.sglang.routed import (
+    CHAT,
+    COMPLETIONS,
+    GREEDY,
+    PULLED,
+    SECRET,
+    STREAM,
+    chat,
+    gist_of,
+    routed,
+)
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +77,11 @@ def test_a_response_is_one_engines(router, streams):
 def test_a_client_cannot_choose_the_room_or_the_rank(router):
     theirs = {"bootstrap_host": "127.0.0.1", "bootstrap_port": router.plain.port}
     theirs |= {"bootstrap_room": 0, "routed_dp_rank": 7}
+    body = GREEDY | {"prompt": random_prompt(50, 5)}
     with moving(router) as tokens:
-        router.check(COMPLETIONS, GREEDY | {"prompt": random_prompt(50, 5)} | theirs)
+        answer = gist_of(router.http.post(COMPLETIONS, json=body | theirs))
         tokens.append(50)
+    assert answer == gist_of(router.plain.post(COMPLETIONS, body))
 
 
 @pytest.mark.parametrize("mode", [{}, STREAM], ids=["whole", "streamed"])
