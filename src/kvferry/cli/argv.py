@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 _LIST_FLAGS = ("--prefill", "--decode", "--capture")
 _START_ENGINES = ("up", "bench")
+_LIST_ENGINES = ("router", "doctor")
 _RAY_ADDRESS = re.compile(r"auto|local|[^-].*:\d+|\w+://.*|\d+(\.\d+){3}")
 
 
@@ -28,7 +29,7 @@ def fill_ray_address(argv: Sequence[str]) -> list[str]:
 
 def repeat_list_flags(argv: Sequence[str]) -> list[str]:
     """Turn `router --prefill A B` into `router --prefill A --prefill B`."""
-    if list(argv[:1]) != ["router"]:
+    if not argv or argv[0] not in _LIST_ENGINES:
         return list(argv)
     words: list[str] = []
     flag = None
