@@ -103,7 +103,7 @@ class _Run:
         rates = sorted(set(options.rates or await self._find_rates()))
         least_s = 2 * options.rounds * sum(self._count / rate for rate in rates)
         self._display.say(
-            f"{options.rounds} rounds of {self._count} requests for each side, at "
+            f"{options.rounds} x {self._count} requests for each side, at "
             f"{', '.join(f'{rate:g}' for rate in rates)} a second: about {least_s:.0f} s or more."
         )
         for number in range(options.rounds):
@@ -126,6 +126,7 @@ class _Run:
         return [float(f"{share * most:.2g}") for share in _SHARES]
 
     async def _burst(self, side: Side, count: int, purpose: str) -> Trial:
+        self._show(f"{purpose}: {count} requests, {side.name}")
         trial = await self._try(side, math.inf, [0.0] * count)
         for problem in find_problems([trial]):
             advice = f"`kvferry doctor --url {self._options.url}` may find the cause."
