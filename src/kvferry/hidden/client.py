@@ -111,7 +111,7 @@ class HiddenStateClient:
     def close(self) -> None:
         """Samples stay valid. Calls under way fail."""
         self._closed.set()
-        if self._puller is not None and self._puller.pid == os.getpid():
+        if self._puller is not None:
             self._puller.close()
 
     def __enter__(self) -> Self:
