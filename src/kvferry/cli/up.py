@@ -1,0 +1,126 @@
+"""`kvferry up`: its options, and the checks among them."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvferry import launch
+from kvferry.cli.options import HOST, PORT, Host, Port
+from kvferry.cli.router import Resume
+from kvferry.errors import ConfigError
+from kvferry.launch.display import Display
+from kvferry.transport import TRANSPORT_CHOICES, read_choice
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face model, or a directory.")]
+Prefill = Annotated[int | None, typer.Option(min=1, help="How many prefill engines.  [default: 1]")]
+Decode = Annotated[int | None, typer.Option(min=1, help="How many decode engines.  [default: 1]")]
+Capture = Annotated[
+    int, typer.Option(min=0, help="How many engines for hidden states. Alone, no others start.")
+]
+Layers = Annotated[
+    str | None,
+    typer.Option(metavar="2,15,last", help="Their layers.  [default: EAGLE-3's and the last]"),
+]
+Engine = Annotated[
+    str, typer.Option(metavar="|".join(launch.ENGINES), help="Which engines to start.")
+]
+Transport = Annotated[
+    str, typer.Option(metavar="|".join(TRANSPORT_CHOICES), help="How the cache moves.")
+]
+TrustedNetwork = Annotated[
+    bool, typer.Option("--trusted-network", help="Allow transports that open ports of their own.")
+]
+LogDir = Annotated[
+    Path | None,
+    typer.Option(help="Where the engines' logs go.  [default: a new temporary directory]"),
+]
+Demo = Annotated[
+    bool, typer.Option("--demo", help="Once ready, send a request and show its handoff.")
+]
+Ray = Annotated[
+    str | None,
+    typer.Option(metavar="[HOST:PORT]", help="Place the engines on this node's Ray cluster."),
+]
+RayBundle = Annotated[
+    str | None,
+    typer.Option(metavar="JSON", help="Each one's resources.  [default: a CPU and GPU a rank]"),
+]
+RayWait = Annotated[
+    int | None, typer.Option(min=1, max=86400, help="Seconds to wait for those.  [default: 30]")
+]
+
+
+def up(
+    context: typer.Context,
+    model: Model = launch.DEFAULT_MODEL,
+    prefill: Prefill = None,
+    decode: Decode = None,
+    capture: Capture = 0,
+    layers: Layers = None,
+    engine: Engine = "vllm",
+    host: Host = HOST,
+    port: Port = PORT,
+    transport: Transport = "auto",
+    trusted_network: TrustedNetwork = False,
+    log_dir: LogDir = None,
+    demo: Demo = False,
+    resume: Resume = True,
+    ray: Ray = None,
+    ray_bundle: RayBundle = None,
+    ray_wait: RayWait = None,
+) -> None:
+    """Start a router on this machine, and engines here or on a Ray cluster.
+
+    Flags after `--` go to every engine and win over the defaults:
+
+    kvferry up Qwen/Qwen3-0.6B --decode 2 -- --max-model-len 4096
+    """
+    serves = bool(prefill or decode or not capture)
+    options = launch.Options(
+        model,
+        prefill or int(serves),
+        decode or int(serves),
+        host,
+        port,
+        transport,
+        log_dir,
+        demo,
+        context.obj,
+        resume=resume,
+        capture=capture,
+        layers=layers,
+        engine=engine,
+        trusted_network=trusted_network,
+        ray=_ray_options(ray, ray_bundle, ray_wait),
+    )
+    _check(options)
+    logging.basicConfig(level=logging.WARNING, format="router: %(message)s")
+    raise typer.Exit(launch.up(options, Display(sys.stdout)))
+
+
+def _ray_options(
+    address: str | None, bundle: str | None, wait_s: int | None
+) -> launch.RayOptions | None:
+    if address is not None:
+        wanted_s = wait_s or launch.RayOptions.wait_s
+        return launch.RayOptions(address or "auto", bundle or "{}", wanted_s)
+    if (bundle, wait_s) != (None, None):
+        raise typer.BadParameter("they need --ray", param_hint="--ray-bundle and --ray-wait")
+    return None
+
+
+def _check(options: launch.Options) -> None:
+    try:
+        read_choice(options.transport)
+    except ConfigError as error:
+        raise typer.BadParameter(str(error), param_hint="--transport") from None
+    if options.engine not in launch.ENGINES:
+        problem = f"{options.engine!r} is not one of {', '.join(launch.ENGINES)}"
+        raise typer.BadParameter(problem, param_hint="--engine")
+    if options.layers is not None and not options.capture:
+        raise typer.BadParameter("it needs --capture", param_hint="--layers")
+    if options.demo and not options.prefill:
+        raise typer.BadParameter("it needs prefill and decode engines", param_hint="--demo")
