@@ -58,9 +58,9 @@ class Routed:
 
         wait_until(lambda: shown() == states, f"the engines to be {states}", 60, 0.05)
 
-    def check(self, path, body):
-        """The routed answer, which is the plain engine's."""
-        answer = gist_of(self.http.post(path, json=body))
+    def check(self, path, body, ignored=()):
+        """The routed answer, which is the plain engine's. Only the router gets `ignored`."""
+        answer = gist_of(self.http.post(path, json=body | dict(ignored)))
         assert answer == gist_of(self.plain.post(path, body))
         return answer
 

@@ -5,17 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.rigs.models import random_prompt
-from tests.sglang.routed import (
-    CHAT,
-    COMPLETIONS,
-    GREEDY,
-    PULLED,
-    SECRET,
-    STREAM,
-    chat,
-    gist_of,
-    routed,
-)
+from tests.sglang.routed import CHAT, COMPLETIONS, GREEDY, PULLED, SECRET, STREAM, chat, routed
 
 
 @pytest.fixture(scope="module")
@@ -79,9 +69,8 @@ def test_a_client_cannot_choose_the_room_or_the_rank(router):
     theirs |= {"bootstrap_room": 0, "routed_dp_rank": 7}
     body = GREEDY | {"prompt": random_prompt(50, 5)}
     with moving(router) as tokens:
-        answer = gist_of(router.http.post(COMPLETIONS, json=body | theirs))
+        router.check(COMPLETIONS, body, ignored=theirs)
         tokens.append(50)
-    assert answer == gist_of(router.plain.post(COMPLETIONS, body))
 
 
 @pytest.mark.parametrize("mode", [{}, STREAM], ids=["whole", "streamed"])

@@ -18,7 +18,10 @@ class Summer:
         self._begun: list[Future[None]] = []
 
     def begin(self, rows: Integers, flow: Flow) -> None:
-        self._begun.append(self._thread.submit(self._sums.add, rows, flow))
+        try:
+            self._begun.append(self._thread.submit(self._sums.add, rows, flow))
+        except RuntimeError:  # Executors refuse work once the main thread has ended.
+            self.finish(rows, flow)
 
     def finish(self, rows: Integers, flow: Flow) -> None:
         """Sum the last rows here, so that a short read needs no other thread."""
