@@ -6,7 +6,7 @@ import os
 import signal
 
 from tests.engines.pair import BLOCK, CACHE_BLOCKS
-from tests.rigs.handoffs import Proxy, connector
+from tests.rigs.handoffs import GIVEN_UP, Proxy, connector
 from tests.rigs.waiting import wait_until
 
 
@@ -20,7 +20,8 @@ def test_a_flipped_bit_is_recomputed_and_not_cached(tcp_pair, fresh):
 
 def test_a_client_hangs_up_during_the_pull(tcp_pair, fresh):
     pair, prompt = tcp_pair, fresh()
-    expecting = pair.expecting(0, pulls={"cancelled": 1}, offers={"declined": 1})
+    # vLLM both aborts the request and reports it as rejected, and either may end the offer.
+    expecting = pair.expecting(0, pulls={"cancelled": 1}, offers={GIVEN_UP: 1})
     with Proxy(pair.offer(prompt)) as proxy, expecting:
         before = pair.decode.metric("kvferry_pulls_total", outcome="cancelled")
         client = http.client.HTTPConnection("127.0.0.1", pair.decode.port)

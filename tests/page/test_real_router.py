@@ -38,12 +38,15 @@ async def rig():
 async def test_the_table(rig, capsys):
     await asyncio.to_thread(show_status, rig.url, KEY)
     output = " ".join(capsys.readouterr().out.split())
+    split = (await rig.get("/status"))[1]["first_token_ms"]
+    # A stub's whole leg can be quicker than the 0.5 ms that it reports for its pull.
+    assert split["handoff"] == 0.5 or 0 == split["decode"] < split["handoff"] < 0.5
     for text in (
         "3 of 3 engines ready",
         f"models: {MODEL}",
         f"decode {rig.decode.url} ready 0 25% 7 2 0",
         "requests: 2 handoffs: 2 retries: 1 resumes: 0 errors: 0",
-        "+ handoff 0.5 + decode",
+        f"+ handoff {split['handoff']:.1f} + decode",
         "ok 4, checksum 1",
         f"ago, {rig.prefill.url}: ",
     ):
