@@ -1,7 +1,7 @@
 # make setup      a virtual environment with kvferry and an engine
 # make sglang     another one, with SGLang; test-sglang runs its tests
 # make demo       serve a small model, prefill and decode apart
-# make test       linters and tests; test-slow runs the long ones
+# make test       linters and tests; test-slow and test-long run the slower ones
 # make test-gpu   tests and benchmarks of the device path and of NIXL, Mooncake and NCCL
 # make simulate   a million simulated handoffs
 # make fuzz       a coverage-guided run over the parsers
@@ -57,17 +57,17 @@ lint: $(DONE)/project $(DONE)/dev
 
 test: setup lint
 	$(BIN)/pytest
-	@$(MAKE) --no-print-directory test-newest-vllm
 
 test-newest-vllm: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
-	$(PYTEST_ON_NEWEST_VLLM)
+	$(PYTEST_ON_NEWEST_VLLM) -m 'not long'
 
-test-slow: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM) $(DONE)/trainers $(DONE)/wires
+test-slow: test-newest-vllm $(DONE)/trainers $(DONE)/wires
 	$(BIN)/pytest -m 'slow and not long'
-	$(PYTEST_ON_NEWEST_VLLM) -m 'slow and not long'
 
-test-long: setup sglang $(DONE)/dev $(DONE)/trainers $(DONE)/wires $(DONE)/ray $(DONE)/kubernetes
+test-long: setup sglang $(DONE)/vllm-$(NEWEST_VLLM) \
+		$(DONE)/dev $(DONE)/trainers $(DONE)/wires $(DONE)/ray $(DONE)/kubernetes
 	$(BIN)/pytest -m long
+	$(PYTEST_ON_NEWEST_VLLM) -m long
 	$(SGLANG)/bin/pytest -m long tests/sglang
 
 test-sglang: sglang

@@ -34,7 +34,7 @@ def case(kind, first, second, mark=long):
         case("draft", "one", "one"),
         case("mamba-prefixes", "one", "one", slow),
         case("gdn-prefixes", "one", "one"),
-        case("mqa", "one", "tp2", slow),
+        case("mqa", "one", "tp2"),
         case("mqa", "tp2", "tp2"),
         case("mla", "one", "tp2"),
         case("mla", "tp2", "tp2"),

@@ -44,7 +44,7 @@ def test_demo_restart_and_stop(up, models):
     assert command.family() == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_capture_engines_serve_a_trainer_that_has_only_the_url(up, models):
     from kvferry.hidden import HiddenStateClient
     from tests.hidden.reference import check_sample

@@ -16,7 +16,7 @@ Params = dict[str, Any]
 
 # Longer than any wait in a test, so that a lease never hides a release that was forgotten.
 LONG_LEASE_S = 240
-# After a layout is refused, a release and a cancel race to the sender on two connections.
+# After a hang-up or a refused layout, a release and a cancel race to the sender on two connections.
 GIVEN_UP = "declined or cancelled"
 # Beyond the handshake, and within the first block of the tiny model.
 _FAULT_AT_BYTE = 6000

@@ -8,7 +8,7 @@ import pytest
 
 from tests.launch.command import Command
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 SECRET = {"KVFERRY_SECRET": "the load test's own secret value"}
 KV = {

@@ -38,7 +38,7 @@ class Client:
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 10))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, 10))]
 )
 def test_every_answer_is_right_and_everything_comes_back(make_each_pair, seed):
     pair, rng = make_each_pair(num_blocks=16, max_num_batched_tokens=48), random.Random(seed)
