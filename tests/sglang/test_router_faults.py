@@ -98,6 +98,9 @@ def test_a_request_leaves_a_frozen_prefill_which_serves_again_when_it_thaws(star
         frozen.send_signal(signal.SIGSTOP)
         router.check(COMPLETIONS, GREEDY | {"prompt": random_prompt(100, 1), "n": 2})
         assert router.status()["retries"] == 1
+        # SGLang takes up to 4 s to drop the abandoned leg, which until then would still pull.
+        decode.wait_metric("kvferry_pulls_total", 3)
+        assert decode.metric(PULLED) == 200
         frozen.send_signal(signal.SIGCONT)
         other.kill()
         router.wait_states("ready", "down", "ready")

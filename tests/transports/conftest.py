@@ -24,6 +24,11 @@ class Way:
         return self.environment.get("UCX_TLS") == "tcp"
 
     @property
+    def lost_sockets(self):
+        """For each sender that has gone. Mooncake has no call that closes them."""
+        return 4 if "MC_FORCE_TCP" in self.environment else 0
+
+    @property
     def name(self):
         return self.transport.partition(":")[0]
 
