@@ -9,9 +9,7 @@ import typer
 
 from kvferry.bench import KINDS, Options, payoff
 from kvferry.bench import chaos as run_chaos
-from kvferry.cli.doctor import checked_url
-from kvferry.cli.options import ApiKey
-from kvferry.cli.router import EngineKey
+from kvferry.cli.options import ApiKey, EngineKey, checked_url
 from kvferry.launch.display import Display
 
 _CHAOS, _PAYOFF = Options(), payoff.Options("")

@@ -6,12 +6,10 @@ from typing import Annotated
 
 import typer
 
-from kvferry.cli.options import ApiKey
-from kvferry.cli.router import EngineKey
+from kvferry.cli.options import ApiKey, EngineKey, checked_url
 from kvferry.doctor import Options, Report, check_engines, check_machine, check_router
 from kvferry.launch.display import Display
 from kvferry.router import Engine
-from kvferry.router.pool import base_url
 
 _DEFAULTS = Options()
 
@@ -56,10 +54,3 @@ def doctor(
         check_machine(report)
     display.say(report.as_json() if as_json else f"\n{report.summary()}")
     raise typer.Exit(0 if report.passed else 1)
-
-
-def checked_url(url: str, flag: str) -> str:
-    try:
-        return base_url(url)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=flag) from None

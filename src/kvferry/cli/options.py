@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from kvferry.router.pool import base_url
+
 HOST = "127.0.0.1"
 PORT = 8000
 ROUTER_URL = f"http://{HOST}:{PORT}"
@@ -14,3 +16,14 @@ RouterUrl = Annotated[str, typer.Option("--url", help="The router.")]
 ApiKey = Annotated[
     str | None, typer.Option(envvar="KVFERRY_API_KEY", help="The key that clients must present.")
 ]
+EngineKey = Annotated[
+    str | None, typer.Option(envvar="KVFERRY_ENGINE_KEY", help="The engines' own --api-key.")
+]
+Resume = Annotated[bool, typer.Option(help="Go on with a broken stream on another engine.")]
+
+
+def checked_url(url: str, flag: str) -> str:
+    try:
+        return base_url(url)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 import uvloop
 
-from kvferry.cli.options import HOST, PORT, ApiKey, Host, Port
+from kvferry.cli.options import HOST, PORT, ApiKey, EngineKey, Host, Port, Resume
 from kvferry.errors import ConfigError
 from kvferry.router import Engine, Pool, Role, Router, Settings, discovery, server
 from kvferry.router.choice import POLICIES
@@ -40,14 +40,10 @@ Policy = Annotated[str, typer.Option(metavar="|".join(POLICIES), help="How engin
 MinTokens = Annotated[int, typer.Option(min=0, help="Shorter prompts go straight to decode.")]
 Overlap = Annotated[bool, typer.Option(help="Let decode pull while a long prefill still runs.")]
 OverlapTokens = Annotated[int, typer.Option(min=0, help="The shortest prompt for that.")]
-EngineKey = Annotated[
-    str | None, typer.Option(envvar="KVFERRY_ENGINE_KEY", help="The engines' own --api-key.")
-]
 Certificate = Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM chain.")]
 CertificateKey = Annotated[Path | None, typer.Option(help="Its key, if in a file of its own.")]
 BodyLimit = Annotated[int, typer.Option(min=1, help="Larger bodies get 413.")]
 FlightLimit = Annotated[int, typer.Option(min=1, help="More requests at once get 503.")]
-Resume = Annotated[bool, typer.Option(help="Go on with a broken stream on another engine.")]
 Attempts = Annotated[int, typer.Option(min=1, help="Failed attempts in a row that end a request.")]
 Wait = Annotated[
     float, typer.Option(min=0, help="Seconds that a moved request waits for an engine.")

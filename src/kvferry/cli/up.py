@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from kvferry import launch
-from kvferry.cli.options import HOST, PORT, Host, Port
-from kvferry.cli.router import Resume
+from kvferry.cli.options import HOST, PORT, Host, Port, Resume
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
 from kvferry.transport import TRANSPORT_CHOICES, read_choice
