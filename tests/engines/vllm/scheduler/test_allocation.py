@@ -159,7 +159,7 @@ def gpu_worker(configure, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(torch.accelerator, "empty_cache", lambda: None)
-        patch.setattr(patches, "_reservation", None)
+        patch.setattr(patches.memory, "_reservation", None)
         yield make
 
 
@@ -233,7 +233,7 @@ def test_a_gpu_engine_says_once_what_unused_rdma_costs(
 ):
     (tmp_path / "mlx5_0").mkdir()
     monkeypatch.setattr(rdma, "DEVICES", tmp_path)
-    monkeypatch.setattr(patches, "_reservation", None)
+    monkeypatch.setattr(patches.memory, "_reservation", None)
     config = configure(kv=connector(), tp=2)
     config.device_config.device_type = device
     with SteppedEngine(config):

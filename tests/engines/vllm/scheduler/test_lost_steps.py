@@ -145,13 +145,13 @@ def test_any_step_may_be_lost(start, mode, policy, loss):
 
 
 def test_control_answers_are_wrong_if_the_prefix_cache_is_kept(start, monkeypatch):
-    monkeypatch.setattr(patches, "_empty_prefix_cache", lambda _: None)
+    monkeypatch.setattr(patches.faults, "_empty_prefix_cache", lambda _: None)
     with pytest.raises(AssertionError, match="wrong answer"):
         Spell(start, "async").sweep(Loss.UNWRITTEN)
 
 
 def test_control_blocks_leak_if_lost_steps_are_waited_for(start, monkeypatch):
-    monkeypatch.setattr(patches, "_skip_lost_steps", lambda _: None)
+    monkeypatch.setattr(patches.faults, "_skip_lost_steps", lambda _: None)
     with pytest.raises(AssertionError, match="blocks are held"):
         Spell(start, "async").sweep(Loss.UNWRITTEN)
 

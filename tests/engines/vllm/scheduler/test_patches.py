@@ -107,11 +107,11 @@ def test_a_private_part_that_has_gone_stops_the_start(configure, monkeypatch, ki
 def test_a_way_to_update_weights_that_has_gone_stops_the_start(monkeypatch):
     from vllm.v1.worker.gpu_worker import Worker
 
-    for name in patches._WEIGHT_UPDATES:  # So that they are put back unwrapped.
+    for name in patches.weights._WEIGHT_UPDATES:  # So that they are put back unwrapped.
         monkeypatch.setattr(Worker, name, getattr(Worker, name))
     monkeypatch.delattr(Worker, "update_weights")
     with pytest.raises(ConfigError, match=r"cannot find Worker\.update_weights"):
-        patches._watch_updates("vllm.v1.worker.gpu_worker.Worker")
+        patches.weights._watch_updates("vllm.v1.worker.gpu_worker.Worker")
 
 
 def test_a_core_process_whose_core_cannot_be_found_does_not_start(monkeypatch):

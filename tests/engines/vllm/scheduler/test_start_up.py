@@ -43,7 +43,7 @@ def test_engine_features(configure, cache_config, role, part, field, value, name
 
 def test_a_vllm_whose_config_we_cannot_check_early(configure, cache_config, monkeypatch):
     config = configure(kv=connector())
-    monkeypatch.setattr(patches, "_LAST_CHECK", "_renamed")
+    monkeypatch.setattr(patches.config, "_LAST_CHECK", "_renamed")
     with pytest.raises(ConfigError, match=r"cannot find VllmConfig\._renamed"):
         KVFerryConnector(config, KVConnectorRole.SCHEDULER, cache_config)
 
