@@ -27,7 +27,7 @@ from kvferry.router.health.probing import ProbeSchedule, Probing
 from kvferry.router.scheduling.admission import AdmissionQueue
 from kvferry.router.scheduling.pool import Pool
 from kvferry.router.scheduling.registry import find_policy
-from kvferry.router.scheduling.scheduler import Scheduler
+from kvferry.router.scheduling.scheduler import Plan, Query, Scheduler
 from kvferry.router.settings import Settings
 from kvferry.router.telemetry.metrics import Telemetry
 from kvferry.router.upstream.connections import Connection, Connections
@@ -112,6 +112,16 @@ class Fleet:
                     self._connections.give_back(connection)
         except TimeoutError:
             raise UpstreamError("the router gave up waiting for it") from None
+
+    async def plan_at_once(self, query: Query, reserve: Callable[[Plan], None]) -> Plan | None:
+        """For a request that does not queue. `reserve` is called before any other is planned."""
+        if plan := self.scheduler.plan(query):
+            reserve(plan)
+        return plan
+
+    async def find_holders(self, query: Query) -> None:
+        """Bring `query.holders` up to date."""
+        self.scheduler.find_holders(query)
 
     def probe_client(self, engine: Engine) -> ProbeClient:
         return ProbeClient(engine.url, self._connections, self._credentials, self.probing.timeout_s)

@@ -78,9 +78,9 @@ class EngineBusy(UpstreamError):
 
     def __init__(self, status: int, retry_after: str = "") -> None:
         super().__init__(f"it is busy, and answered {status}")
-        self._status, self._retry_after = status, retry_after
+        self.status, self.retry_after = status, retry_after
 
     def for_client(self) -> ApiError:
-        error = ApiError(self._status, "engines_busy", "Every engine is busy. Try again shortly.")
-        error.headers = {"Retry-After": self._retry_after or "1"}
+        error = ApiError(self.status, "engines_busy", "Every engine is busy. Try again shortly.")
+        error.headers = {"Retry-After": self.retry_after or "1"}
         return error

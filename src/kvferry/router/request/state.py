@@ -103,9 +103,7 @@ class RequestState:
         """Plan the next attempt, and reserve its room. A stream that has begun does not queue."""
         fleet, query = self.fleet, self.retry.next_query()
         if self.relay is not None or not query.seqs:
-            if plan := fleet.scheduler.plan(query):
-                self._reservations = fleet.scheduler.reserve(query, plan)
-            return plan
+            return await fleet.plan_at_once(query, self._reserve)
         decision: asyncio.Future[Plan | ApiError | None] = asyncio.Future()
         is_retry = self._is_admitted
         self.close()
@@ -243,11 +241,14 @@ class RequestState:
             self.fleet.admission.on_finished(self._tenant)
             self._is_admitted = False
 
+    def _reserve(self, plan: Plan) -> None:
+        self._reservations = self.fleet.scheduler.reserve(self.query, plan)
+
     def _on_decision(
         self, decision: asyncio.Future[Plan | ApiError | None], outcome: Plan | ApiError | None
     ) -> None:
         if isinstance(outcome, Plan):
-            self._reservations = self.fleet.scheduler.reserve(self.query, outcome)
+            self._reserve(outcome)
             self._is_admitted = True
         if not decision.cancelled():
             decision.set_result(outcome)

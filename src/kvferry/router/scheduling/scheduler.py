@@ -97,7 +97,7 @@ class Scheduler:
         """None if an engine that the request needs is lacking. Engines with room are preferred."""
         if (role := self._answering_role(query)) is None:
             return None
-        self._find_holders(query)
+        self.find_holders(query)
         if query.handoff == "never":
             return Plan(None, self._pick(query, role, query.cost))
         if skipped := self._reason_to_skip(query):
@@ -122,8 +122,10 @@ class Scheduler:
 
     def plan_move_reuse(self, query: Query, target: Engine, source: Engine) -> Reuse:
         """How the target of a move gets the KV cache that `source` has."""
-        self._find_holders(query)
         return self.reuse.plan_move(query.holders, query.tokens, target, source)
+
+    def find_holders(self, query: Query) -> None:
+        query.holders = self.reuse.holders(query.prefixes) if query.kept_keys else {}
 
     def reserve(self, query: Query, plan: Plan) -> dict[Engine, Reservation]:
         """Hold the plan's room, so that the next plan counts it though nothing is sent yet."""
@@ -156,7 +158,7 @@ class Scheduler:
 
     def needs_no_prefill(self, query: Query, share: float) -> bool:
         """So that a conversation's next turn does not queue behind cold prompts."""
-        self._find_holders(query)
+        self.find_holders(query)
         decodes = self.candidates(query, "decode")
         best = next((cache.engine for cache in query.holders if cache.engine in decodes), None)
         if best is None or self._reason_to_skip(query):
@@ -201,7 +203,6 @@ class Scheduler:
         role, is_leaving = self._answering_role(query), not source.health.takes_requests
         if role is None or not (role == "decode" or is_leaving):
             return None
-        self._find_holders(query)
         target = self._pick(query, role, DECODE_COST)
         has_room = target.load.has_room(query.decode_size) and not self.is_busy(query, target)
         return target if has_room or source.health.is_stopping else None
@@ -251,9 +252,6 @@ class Scheduler:
         if not self.candidates(query, "decode"):
             return "no_decode"
         return None if self.candidates(query, "prefill") else "no_prefill"
-
-    def _find_holders(self, query: Query) -> None:
-        query.holders = self.reuse.holders(query.prefixes) if query.kept_keys else {}
 
     def _local_prefill_s(self, query: Query, decode: Engine) -> float | None:
         if not (self._local_prefill and query.holders and query.handoff == "optional"):

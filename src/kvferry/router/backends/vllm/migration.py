@@ -125,6 +125,7 @@ class Migration:
         while True:
             await self._request.fleet.move_slots.acquire()
             try:
+                await self._request.fleet.find_holders(self._request.query)
                 if target := self._pick_target(failed):
                     return await self._move_to(target)
             except (AttemptFailed, TimeoutError) as failure:
