@@ -75,6 +75,8 @@ class Step:
 class SteppedEngine:
     """vLLM's scheduler with fake workers. It runs a step only when a test tells it to."""
 
+    core_class = core.EngineCore
+
     def __init__(self, config: VllmConfig) -> None:
         self.config = config
         self._executor = FakeExecutor(config)
@@ -83,7 +85,7 @@ class SteppedEngine:
             with mock.patch.multiple(
                 core, freeze_gc_heap=mock.DEFAULT, enable_envs_cache=mock.DEFAULT
             ):
-                self.core = core.EngineCore(config, lambda _: self._executor, True)
+                self.core = self.core_class(config, lambda _: self._executor, True)
         except BaseException:
             self._executor.shutdown()
             raise

@@ -220,6 +220,13 @@ class Coordinator(Generic[K]):
     def is_waiting(self, request: K) -> bool:
         return request in self._waits
 
+    def is_pulling(self, request: K) -> bool:
+        return request in self._pulls and not self.can_start_pull(request)
+
+    def is_offered(self, request: K) -> bool:
+        """Whether the request has finished, and its offer holds its blocks."""
+        return request in self._filled
+
     def can_start_pull(self, request: K) -> bool:
         job = self._pulls.get(request)
         return job is not None and self._handoffs[job].blocks is None

@@ -61,12 +61,14 @@ class RankTransfers:
         max_hold_s: float = MAX_HOLD_S,
         groups: Sequence[int] = (0,),
         check_cached: Callable[[BindingInputs], None] = lambda _: None,
+        on_job_ended: Callable[[], None] = lambda: None,
     ) -> None:
         """`groups` are the indices of the KV cache groups in which this rank has layers.
 
         `check_cached` raises a TransferError for a prefix that other weights may have computed.
+        Any thread may call `on_job_ended`, once the next report is sure to have the outcome.
         """
-        self._check_cached = check_cached
+        self._check_cached, self._on_job_ended = check_cached, on_job_ended
         self._is_first, self._max_hold_s, self._groups = rank == 0, max_hold_s, groups
         self._streaming: dict[int, Offer] = {}  # whose blocks the present step writes
         self._layers_written: set[str] = set()
@@ -247,7 +249,11 @@ class RankTransfers:
     def _track(self, job: int, state: _Job, *futures: Future[Any]) -> None:
         self._jobs[job] = state
         for future in futures:
-            future.add_done_callback(lambda done: self._ended.append((job, done)))
+            future.add_done_callback(partial(self._on_done, job))
+
+    def _on_done(self, job: int, future: Future[Any]) -> None:
+        self._ended.append((job, future))
+        self._on_job_ended()
 
     def _fail(self, job: int, cause: Outcome) -> None:
         if (state := self._jobs.get(job)) is None:

@@ -55,6 +55,12 @@ def loads_nothing(request: Any) -> bool:
     return bool(request.skip_reading_prefix_cache)
 
 
+def stop_polling_after(step: Any) -> None:
+    """Between steps, 0.35's workers spin and poll their connector while any transfer is open."""
+    if hasattr(step, "has_pending_kv_transfers"):
+        step.has_pending_kv_transfers = False
+
+
 def declared_plane_axis() -> int | None:
     """This module makes every layer [blocks, heads, tokens, content], and planes count as heads."""
     return 1 if find_spec("vllm.v1.kv_cache_layout") else None

@@ -32,6 +32,8 @@ class ConnectorMetadata(KVConnectorMetadata):
     streams: list[StreamBlocks]
     asks_spilled: bool
     cache_resets: int = 0  # how often the prefix cache has been reset
+    wakeup_address: str | None = None  # if the core may sleep after this step
+    workers_may_sleep: bool = False  # until the next step
 
 
 @dataclass

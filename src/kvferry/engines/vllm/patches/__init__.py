@@ -5,7 +5,7 @@ would otherwise serve with a safeguard off. Every vLLM process loads this packag
 a scheduler or a worker needs is imported where it is used.
 
 Any process: `config`. The API server: `api_server`. The core's process: `core`, `scheduler` and
-`faults`. A worker: `runner`, `memory` and `weights`.
+`faults`. A worker: `worker`, `memory` and `weights`.
 """
 
 from kvferry.engines.vllm.patches.api_server import (
@@ -27,7 +27,6 @@ from kvferry.engines.vllm.patches.config import (
 from kvferry.engines.vllm.patches.core import EngineCoreHooks
 from kvferry.engines.vllm.patches.faults import watch_faults
 from kvferry.engines.vllm.patches.memory import claim_reserved_memory, reserve_device_memory
-from kvferry.engines.vllm.patches.runner import restore_output_in_older_runner
 from kvferry.engines.vllm.patches.scheduler import (
     FailedLoadHandler,
     OffloadingStores,
@@ -40,6 +39,7 @@ from kvferry.engines.vllm.patches.scheduler import (
     truncate_prompt,
 )
 from kvferry.engines.vllm.patches.weights import unwatch_weights, watch_weights
+from kvferry.engines.vllm.patches.worker import WorkerSpin, restore_output_in_older_runner
 
 __all__ = [
     "EngineCoreHooks",
@@ -47,6 +47,7 @@ __all__ = [
     "OffloadingStores",
     "OutputRestorer",
     "PrefixCacheHooks",
+    "WorkerSpin",
     "add_middleware",
     "cache_end_of_restored_output",
     "can_share_responses",

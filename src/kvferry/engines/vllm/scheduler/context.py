@@ -22,10 +22,9 @@ class SchedulerContext:
         self.secret = load_secret()
         self.coverage = HandoffCoverage(config, cache_config)
         self.stages = config.parallel_config.pipeline_parallel_size
+        self.ranks: int = config.parallel_config.tensor_parallel_size * self.stages
         # Requests are known by their objects: another request may reuse an id.
-        self.coordinator: Coordinator[Any] = Coordinator(
-            config.parallel_config.tensor_parallel_size * self.stages
-        )
+        self.coordinator: Coordinator[Any] = Coordinator(self.ranks)
         self.stats = ConnectorStats()
         self.senders: tuple[Endpoint, ...] = ()  # stays empty on an engine that only consumes
 

@@ -5,6 +5,7 @@ for the answer without blocks. If there is an offer, the rest is an ordinary pul
 """
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -45,7 +46,10 @@ class FetchScheduler:
         cache: PrefixCache,
         pulls: PullScheduler,
         own_address: Endpoint | None,
+        on_answer: Callable[[], None],
     ) -> None:
+        """Any thread may call `on_answer`."""
+        self._wake = on_answer
         self._context, self._cache, self._pulls = context, cache, pulls
         self._own_epoch = own_address and own_address.epoch
         self._finder = PrefixFinder(context.secret)
@@ -87,6 +91,9 @@ class FetchScheduler:
             self._pulls.count_failure(request, error.code.value, error.detail, is_fetch=True)
         return False
 
+    def awaits_answer(self, request: Any) -> bool:
+        return request in self._lookups and not self._lookups[request].answer.done()
+
     def on_finished(self, request: Any) -> None:
         self._holders.pop(request, None)
         if (lookup := self._lookups.pop(request, None)) is not None:
@@ -105,6 +112,7 @@ class FetchScheduler:
         question = FindPrefix(names_of(digests), local_tokens, round(1000 * wait_s), is_resumed)
         answer, deadline_s = self._finder.find(holder, question), time.monotonic() + wait_s
         self._lookups[request] = _OpenLookup(holder, answer, start, digests, deadline_s + _GRACE_S)
+        answer.add_done_callback(lambda _: self._wake())
 
     def _on_answer(self, request: Any, lookup: _OpenLookup) -> None:
         if not lookup.answer.done():

@@ -44,6 +44,10 @@ class PrefixServer:
     def __len__(self) -> int:
         return len(self._lookups) + len(self._offers)
 
+    @property
+    def has_lookups(self) -> bool:
+        return bool(self._lookups)
+
     def bind(self, cache: PrefixCache, pool: Any) -> None:
         self._pool, self._pinned, self.cache = pool, HeldBlocks(pool), cache
 

@@ -10,12 +10,14 @@ from vllm.v1.request import RequestStatus
 
 from kvferry.engines.vllm import patches
 from kvferry.engines.vllm.capture import find_hidden_layer, is_capture_engine
+from kvferry.engines.vllm.compat import stop_polling_after
 from kvferry.engines.vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
 from kvferry.engines.vllm.metrics import ConnectorStats
 from kvferry.engines.vllm.multi_connector import HeldBlocks, offloaded_blocks
 from kvferry.engines.vllm.scheduler.context import SchedulerContext
 from kvferry.engines.vllm.scheduler.fetches import FetchScheduler
 from kvferry.engines.vllm.scheduler.heartbeats import start_heartbeats
+from kvferry.engines.vllm.scheduler.idle import IdleSleep
 from kvferry.engines.vllm.scheduler.offers import CaptureScheduler, OfferScheduler
 from kvferry.engines.vllm.scheduler.prefix_cache import PrefixCache
 from kvferry.engines.vllm.scheduler.prefix_server import Lookup, PrefixServer
@@ -30,13 +32,15 @@ from kvferry.protocol.coordinator import OpenOffer, StartPull
 from kvferry.protocol.ledger import OK, RankReport
 from kvferry.protocol.prefix_keys import read_hints
 
+_QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
+
 
 class ConnectorScheduler:
     """The connector in the scheduler: sends tasks to the workers, and reads their reports."""
 
     def __init__(self, config: Any, cache_config: Any, settings: VllmSettings) -> None:
         patches.require_truncation()
-        core = patches.EngineCoreHooks()
+        core = self._core = patches.EngineCoreHooks()
         self._context = SchedulerContext(config, cache_config, settings)
         self.coordinator = self._context.coordinator
         self.offers = (
@@ -52,6 +56,7 @@ class ConnectorScheduler:
         self._allocated: list[tuple[Any, Any]] = []  # in the step that is being scheduled
         self._local_tokens: dict[Any, int] = {}  # of the requests that this step has asked about
         self._refused: Any = None  # the request that this step has asked about, and given no blocks
+        self._is_short_of_blocks = False  # in the last step
         self._loaded: set[Any] = set()  # requests that have yet to run after their load
         self._loads_in_flight: deque[set[int]] = deque()  # the jobs that each step starts to load
         self._spilled_by_rank: dict[int, int] = {}
@@ -60,6 +65,7 @@ class ConnectorScheduler:
         core.fail_interrupted_requests()
         self.status = StatusReporter(self._context, core, self.pulls, self.prefix_server, get_ip)
         self._occupancy = self.status.occupancy
+        self._idle = IdleSleep(core, self.coordinator, self._context.ranks, self._only_waits)
         # Only a step's statistics reach the HTTP server, so an idle engine takes one for this.
         self._unpublished = self.status.address is not None
         if self.status.address is not None:
@@ -68,6 +74,7 @@ class ConnectorScheduler:
     def close(self) -> None:
         self.prefix_server.close()
         self.status.close()
+        self._idle.close()
         if self.fetches is not None:
             self.fetches.close()
         if self._heartbeats is not None:
@@ -98,7 +105,9 @@ class ConnectorScheduler:
             self.prefix_cache = cache
             self.prefix_server.bind(cache, pool)
             if config.kv_transfer_config.is_kv_consumer:
-                self.fetches = FetchScheduler(context, cache, self.pulls, self.status.address)
+                self.fetches = FetchScheduler(
+                    context, cache, self.pulls, self.status.address, self._idle.wake
+                )
 
     def on_handshake(self, by_rank: dict[tuple[int, int], HandshakeMetadata]) -> None:
         """The keys are a pipeline stage and a tensor-parallel rank."""
@@ -114,6 +123,7 @@ class ConnectorScheduler:
 
     def on_engine_fault(self) -> None:
         self._loads_in_flight.clear()
+        self._idle.on_steps_lost()
         if self.prefix_cache is not None:
             self.prefix_cache.on_steps_lost()
         self.pulls.on_engine_fault()
@@ -192,7 +202,13 @@ class ConnectorScheduler:
             {one.job for one in commands if isinstance(one.task, StartPull)}
         )
         resets = 0 if self.prefix_cache is None else self.prefix_cache.resets
-        return ConnectorMetadata(commands, written, streams, self._spilled_bytes > 0, resets)
+        address, may_sleep = self._idle.on_step_begun(is_empty=not running)
+        if may_sleep:
+            stop_polling_after(step)
+        asks_spilled = self._spilled_bytes > 0
+        return ConnectorMetadata(
+            commands, written, streams, asks_spilled, resets, address, may_sleep
+        )
 
     def on_output(self, output: Any) -> None:
         """vLLM applies the two sets of finished requests right after this, and asserts on each id.
@@ -240,6 +256,7 @@ class ConnectorScheduler:
         """The one hook that vLLM calls at the end of every step."""
         self.status.step_timer.on_step_ended()
         self._occupancy.on_step_ended()
+        self._idle.on_step_ended()
         if self._loads_in_flight:
             self._loads_in_flight.popleft()
         if self.prefix_cache is not None:
@@ -273,6 +290,23 @@ class ConnectorScheduler:
         is_short = refused is not None or step.preempted_req_ids or (is_idle and self._loaded)
         self.offers.on_step(max(self._occupancy.lacking_blocks, 1) if is_short else 0, is_idle)
         self.prefix_server.on_step(bool(is_short), self._occupancy.requests)
+        # A step that preempts does not look at the queue.
+        self._is_short_of_blocks = bool(is_short) and not step.preempted_req_ids
+
+    def _only_waits(self) -> bool:
+        return not self.prefix_server.has_lookups and all(map(self._waits, self._core.requests))
+
+    def _waits(self, request: Any) -> bool:
+        """For something that ends with a wakeup, unlike a grammar or another connector's load."""
+        coordinator = self.coordinator
+        if request.is_finished():  # In a MultiConnector, vLLM keeps it only for another child.
+            return self._held is None and coordinator.is_offered(request)
+        return (
+            coordinator.is_pulling(request)
+            or coordinator.is_waiting(request)
+            or (self.fetches is not None and self.fetches.awaits_answer(request))
+            or (self._is_short_of_blocks and request.status in _QUEUED)
+        )
 
     def _without_early_loads(self, reports: list[RankReport]) -> list[RankReport]:
         """With polling, a step's output may have the end of a load that a later step ordered.

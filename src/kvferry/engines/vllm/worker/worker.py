@@ -12,6 +12,7 @@ from kvferry.engines.vllm import patches
 from kvferry.engines.vllm.capture import hidden_layer_ids, hidden_states_view
 from kvferry.engines.vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
 from kvferry.engines.vllm.settings import VllmSettings, rdma_left_unused
+from kvferry.engines.vllm.wakeups import WakeupSender
 from kvferry.engines.vllm.worker.cache_layout import describe_cache, own_groups, own_place
 from kvferry.engines.vllm.worker.weights import VllmWeights
 from kvferry.errors import TransferError
@@ -44,6 +45,7 @@ class ConnectorWorker:
         if rank == 0 and (cost := rdma_left_unused(config, settings)):
             logger.warning("%s", cost)
         sender_and_receiver = self._open_transfers(rank, cache_config, tensors)
+        self._wakeups, self._spin = WakeupSender(rank), patches.WorkerSpin()
         self.rank = RankTransfers(
             rank,
             *sender_and_receiver,
@@ -53,6 +55,7 @@ class ConnectorWorker:
             settings.max_hold_s,
             self._groups,
             self._weights.check_cached,
+            self._wakeups.wake,
         )
         self._asked_spilled = False
         self._written: list[int] = []
@@ -72,6 +75,8 @@ class ConnectorWorker:
         self.rank.mark_written(written)
         self._asked_spilled = metadata.asks_spilled
         self._weights.on_cache_resets(metadata.cache_resets)
+        self._wakeups.on_step(metadata.wakeup_address)
+        self._spin.may_sleep = metadata.workers_may_sleep
         self.rank.execute(metadata.commands)
         self.rank.stream(metadata.streams)
 
@@ -92,6 +97,7 @@ class ConnectorWorker:
     def close(self) -> None:
         self._weights.close()
         self.rank.close()
+        self._wakeups.close()
 
     def _open_transfers(
         self, rank: int, cache_config: Any, tensors: dict[str, Any]
