@@ -9,7 +9,8 @@ import base64
 import struct
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
-from itertools import takewhile
+from functools import lru_cache
+from itertools import starmap, takewhile
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -31,7 +32,7 @@ class PrefixHints(NamedTuple):
     source: str | None = None  # a ticket for the status port of an engine to fetch from
 
     def as_params(self) -> dict[str, object]:
-        packed = b"".join(_PLACED_KEY.pack(*item) for item in self.keys.items())
+        packed = b"".join(starmap(_PLACED_KEY.pack, self.keys.items()))
         fields = {"keys": base64.b64encode(packed).decode(), "expected": self.expected}
         return {PARAMS_KEY: fields | {"source": self.source} if self.source else fields}
 
@@ -48,10 +49,15 @@ def read_hints(params: Mapping[str, object]) -> PrefixHints:
         return PrefixHints()
     try:
         given = msgspec.convert(params[PARAMS_KEY], _Params)
-        keys = {key: place for key, place in _PLACED_KEY.iter_unpack(given.keys) if 0 <= place <= 1}
+        keys = _placed_keys(given.keys)
     except (ValueError, struct.error):
         return PrefixHints()
     return PrefixHints(keys, given.expected, given.source)
+
+
+@lru_cache(64)  # Several parts of an engine's scheduler read each request's hints.
+def _placed_keys(packed: bytes) -> Mapping[int, float]:
+    return {key: place for key, place in _PLACED_KEY.iter_unpack(packed) if 0 <= place <= 1}
 
 
 def pack_keys(keys: Collection[int]) -> bytes:

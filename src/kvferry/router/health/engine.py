@@ -78,6 +78,7 @@ class Engine:
 
     def __init__(self, url: str, role: Role) -> None:
         self.on_change: Callable[[], None] = lambda: None  # It may now get other requests.
+        self.watchers: set[Callable[[], None]] = set()  # Of its health, orders and role.
         self.on_fault: Callable[[Engine, str], None] = lambda *_: None
         self.url = base_url(url)
         self.key = self.url, role  # As it was declared. An operator may change `role`.
@@ -88,10 +89,13 @@ class Engine:
         self.caches: list[PrefixCache] = []  # Of the cores that share prefixes, by rank.
 
     def __setattr__(self, name: str, value: object) -> None:
-        regroups = name in ("role", "listed") and getattr(self, name, None) != value
+        before = getattr(self, name, None)
         super().__setattr__(name, value)
-        if regroups:
+        if name in ("role", "listed") and before != value:
             self.on_change()
+        if name in ("health", "orders", "role") and before != value:
+            for watcher in self.watchers:
+                watcher()
 
     def __str__(self) -> str:
         return f"{self.role} engine {self.url}"

@@ -159,9 +159,8 @@ class Reservation:
         load.tokens -= self._size.tokens
         load.seqs -= self._size.seqs
         for key in self._size.prefixes:
-            load.prefixes[key] -= 1
-            if not load.prefixes[key]:
-                del load.prefixes[key]
+            if others := load.prefixes.pop(key) - 1:
+                load.prefixes[key] = others
         if self._is_sent:
             load.sent_tokens -= self._size.tokens
             load.sent_seqs -= self._size.seqs

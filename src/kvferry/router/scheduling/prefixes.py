@@ -77,7 +77,8 @@ class PrefixIndex(Generic[H]):
             table = self._shards[key % _SHARDS]
             holders = table.pop(key, alone)
             if holders[0] is not holder:
-                holders = (holder, *(one for one in holders if one is not holder))[:MAX_HOLDERS]
+                at = holders.index(holder) if holder in holders else MAX_HOLDERS - 1
+                holders = alone + holders[:at] + holders[at + 1 :]
             table[key] = holders
             while len(table) > max_keys:
                 table.popitem(last=False)
