@@ -73,6 +73,8 @@ decode:
 
 router:
   replicas: 2
+  # Processes that serve clients in each router. With more than 1, request a CPU for each and one more.
+  workers: 1
   # Further flags of `kvferry router`.
   args: []
   env: []

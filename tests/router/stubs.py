@@ -163,10 +163,13 @@ class Rig(AsyncExitStack):
         listener = self.listener = self.enter_context(listen(host, 0))
         self.url = local_url(listener)
         self.server = await self.enter_async_context(AsyncExitStack())
-        await self.server.enter_async_context(serving(self.router, listener, grace_s))
+        await self.server.enter_async_context(self.serving(listener, grace_s))
         session = aiohttp.ClientSession(self.url, connector=aiohttp.TCPConnector(limit=0))
         self.http = await self.enter_async_context(session)
         await until(lambda: len(self.pool.ready()) == prefill + decode)
+
+    def serving(self, listener, grace_s):
+        return serving(self.router, listener, grace_s)
 
     def new_stub(self, host):
         return Stub(host)

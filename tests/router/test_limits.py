@@ -35,12 +35,13 @@ async def test_large_bodies_take_turns_and_hold_up_no_small_one(rig, chunked):
     await rig.start(max_body_bytes=size + 100, max_buffered_bytes=3 * size)
     rig.decode.script.extend([stream(TOKEN, wait_for(finish := asyncio.Event()), END)] * 2)
     asks = [asyncio.create_task(post(rig, size, chunked)) for _ in range(3)]
-    await until(lambda: rig.decode.active == 2 and rig.router._bodies.line.locked())
+    await until(lambda: rig.decode.active == 2 and rig.router.gate.bodies.line.locked())
     assert (await rig.ask())[0] == 200 and len(rig.decode.bodies) == 3
     finish.set()
     assert {status for status, _ in await asyncio.gather(*asks)} == {200}
     assert Counter(len(body["prompt"]) for body in rig.decode.bodies) == {size: 3, 1: 1}
-    await until(lambda: rig.router._bodies.used_bytes == rig.router._bodies.large_bytes == 0)
+    bodies = rig.router.gate.bodies
+    await until(lambda: bodies.used_bytes == bodies.large_bytes == 0)
 
 
 @pytest.mark.parametrize("size", [600, 2 * LARGE_BYTES])

@@ -1,7 +1,7 @@
 {{- $own := .Values.router }}
 {{- $this := dict "root" . "role" "router" "own" $own }}
 {{- $port := (include "kvferry.ports" . | fromYaml).http }}
-{{- $owned := dict "--host" "use `host`" "--port" "use `service.port`" "--drain-timeout" "use `drainSeconds`" "--api-key" "use `apiKeySecret`" "--tls-cert" "its probes speak plain HTTP, so end TLS at an Ingress" }}
+{{- $owned := dict "--host" "use `host`" "--port" "use `service.port`" "--drain-timeout" "use `drainSeconds`" "--workers" "use `workers`" "--api-key" "use `apiKeySecret`" "--tls-cert" "its probes speak plain HTTP, so end TLS at an Ingress" }}
 {{- include "kvferry.checkArgs" (dict "role" "router" "args" $own.args "owned" $owned) }}
 {{- $leaveSeconds := 10 }}
 apiVersion: v1
@@ -37,6 +37,9 @@ spec:
             - {{ print "--host=" $own.host | toJson }}
             - --port={{ $port }}
             - --drain-timeout={{ int $own.drainSeconds }}
+            {{- if gt (int $own.workers) 1 }}
+            - --workers={{ int $own.workers }}
+            {{- end }}
             {{- include "kvferry.args" $own.args | indent 12 }}
           env:
             {{- include "kvferry.secretVariable" . | nindent 12 }}

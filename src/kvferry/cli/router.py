@@ -1,11 +1,9 @@
 """`kvferry router`: runs a router as its own process."""
 
 import asyncio
-import gc
 import logging
 import signal
 import socket
-import ssl
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +12,7 @@ import uvloop
 
 from kvferry.cli.options import HOST, PORT, ApiKey, EngineKey, Host, Port, Resume
 from kvferry.errors import ConfigError
-from kvferry.router import Engine, Pool, Probing, Role, Router, Settings, discovery, server
+from kvferry.router import Engine, Pool, Probing, Role, Router, Settings, discovery, server, workers
 from kvferry.router.fleet import Source
 from kvferry.router.scheduling.registry import POLICIES
 from kvferry.router.telemetry.request_log import log_requests_to
@@ -100,6 +98,15 @@ RetryFaults = Annotated[
     typer.Option("--retry-faults", help="Resume engines that vLLM's fault tolerance has paused."),
 ]
 Grace = Annotated[float, typer.Option(min=0, help="Seconds for requests to finish after SIGTERM.")]
+Workers = Annotated[
+    int,
+    typer.Option(
+        "--workers",
+        min=1,
+        max=workers.MAX_WORKERS,
+        help="Serve clients in this many processes, to use more cores. Limits hold for their sum.",
+    ),
+]
 
 
 def router(
@@ -132,6 +139,7 @@ def router(
     tenants: Tenants = None,
     fetch: Fetch = _DEFAULTS.fetch,
     local_prefill: LocalPrefill = _DEFAULTS.local_prefill,
+    worker_count: Workers = 1,
 ) -> None:
     """Run a router in front of engines that are already running.
 
@@ -165,7 +173,7 @@ def router(
         local_prefill=local_prefill,
     )
     probing = Probing(silence_s=silence_timeout)
-    tls = server.load_tls(tls_cert, tls_key) if tls_cert else None
+    tls = (tls_cert, tls_key) if tls_cert else None
     pool, sources = _engines(
         {"prefill": prefill or [], "decode": decode or [], "capture": capture or []}
     )
@@ -175,10 +183,8 @@ def router(
         if heartbeats:
             sources.append(discovery.Heartbeats(*_address(heartbeats), allow_unsigned=unsigned))
         app = Router(pool, canceller.cancel, settings, sources=sources, probing=probing)
-        # Otherwise the garbage collector rescans the start-up heap, which stalls streams.
-        gc.freeze()
-        gc.set_threshold(50_000, 20, 100)
-        uvloop.run(_serve(app, listener, drain_timeout, tls))
+        server.calm_garbage_collector()
+        uvloop.run(_serve(app, listener, worker_count, drain_timeout, tls))
 
 
 def _engines(urls: dict[Role, list[str]]) -> tuple[Pool, list[Source]]:
@@ -201,11 +207,15 @@ def _address(text: str) -> tuple[str, int]:
 
 
 async def _serve(
-    app: Router, listener: socket.socket, grace_s: float, tls: ssl.SSLContext | None
+    app: Router,
+    listener: socket.socket,
+    worker_count: int,
+    grace_s: float,
+    tls: tuple[Path, Path | None] | None,
 ) -> None:
     stop, url = asyncio.Event(), server.local_url(listener)
     server.on_stop_signals(stop.set)
-    async with server.serving(app, listener, grace_s, tls):
+    async with workers.serving(app, listener, worker_count, stop.set, grace_s, tls):
         logger.info("serving at %s/v1", url.replace("http", "https", 1) if tls else url)
         await stop.wait()
         logger.info("stopping once requests in flight end; Ctrl-C again stops at once")

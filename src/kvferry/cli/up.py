@@ -11,6 +11,7 @@ from kvferry import launch
 from kvferry.cli.options import HOST, PORT, Host, Port, Resume
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
+from kvferry.router.workers import MAX_WORKERS
 from kvferry.transport import TRANSPORT_CHOICES, read_choice
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model, or a directory.")]
@@ -71,6 +72,10 @@ RayWait = Annotated[
         min=1, max=86400, help="Seconds to wait for Ray to place the engines.  [default: 30]"
     ),
 ]
+RouterWorkers = Annotated[
+    int,
+    typer.Option(min=1, max=MAX_WORKERS, help="The processes in which the router serves clients."),
+]
 
 
 def up(
@@ -91,6 +96,7 @@ def up(
     ray: Ray = None,
     ray_bundle: RayBundle = None,
     ray_wait: RayWait = None,
+    router_workers: RouterWorkers = 1,
 ) -> None:
     """Start prefill and decode engines, and a router in front of them.
 
@@ -116,6 +122,7 @@ def up(
         engine=engine,
         trusted_network=trusted_network,
         ray=_ray_options(ray, ray_bundle, ray_wait),
+        router_workers=router_workers,
     )
     _check(options)
     logging.basicConfig(level=logging.WARNING, format="router: %(message)s")

@@ -37,6 +37,7 @@ class UpOptions:
     engine: str = "vllm"
     trusted_network: bool = False
     ray: RayOptions | None = None
+    router_workers: int = 1
 
     @property
     def counts(self) -> dict[Role, int]:

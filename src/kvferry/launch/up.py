@@ -25,7 +25,7 @@ from kvferry.launch.options import UpOptions
 from kvferry.launch.process import LocalDeployment
 from kvferry.launch.ray.cluster import RayDeployment
 from kvferry.launch.supervisor import EngineFailed, Supervisor
-from kvferry.router import Router, Settings, listen, local_url, on_stop_signals, serving
+from kvferry.router import Router, Settings, listen, local_url, on_stop_signals, workers
 from kvferry.router.telemetry.request_log import log_requests_to
 from kvferry.transfer import Canceller
 from kvferry.transfer.secret import VARIABLE as SECRET_VARIABLE
@@ -124,7 +124,8 @@ class _Run:
         # A client that waits for /health then gets a handoff with its first request.
         self.router.accepting = False
         try:
-            async with serving(self.router, self.listener):
+            count = self.options.router_workers
+            async with workers.serving(self.router, self.listener, count, self._stop.set):
                 starting = asyncio.create_task(self._start_engines())
                 starting.add_done_callback(self._on_task_done)
                 await self._stop.wait()

@@ -2,6 +2,7 @@
 
 docs/architecture.md follows one request through these packages. Imports point down the list.
 
+workers/      several processes behind one port
 server, app   the socket and the web application; `guards`, `limits` and `admin` belong to it
 backends/     all that is particular to vLLM, SGLang or capture engines
 request/      one request's state, the retry loop, and the relay of its stream

@@ -1,13 +1,12 @@
 """The router's web application, which admits and parses each request and gives it to a backend."""
 
-import asyncio
+import json
 import logging
-import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import prometheus_client
@@ -18,7 +17,7 @@ from kvferry.router import admin, guards, limits
 from kvferry.router.api import routes
 from kvferry.router.api.body import Body, Payload
 from kvferry.router.api.endpoints import Api
-from kvferry.router.api.errors import ApiError, no_engine, overloaded
+from kvferry.router.api.errors import ApiError, no_engine
 from kvferry.router.backends.base import EngineBackend
 from kvferry.router.backends.passthrough import list_models
 from kvferry.router.backends.registry import backend_classes
@@ -33,6 +32,8 @@ from kvferry.router.tenants import Tenant
 
 _JSON = "application/json"
 
+OwnRoute = Literal["health", "status", "metrics", "control"]
+
 logger = logging.getLogger(__name__)
 
 
@@ -42,7 +43,7 @@ class _Call(NamedTuple):
     http: web.Request
     record: RequestRecord
     tenant: Tenant
-    reader: limits.BodyReader
+    slot: limits.Slot
 
 
 _ClientHandler = Callable[[_Call], Awaitable[web.StreamResponse]]
@@ -66,27 +67,57 @@ class Router:
         self.pool = pool
         self.accepting = True  # While false, requests get 503.
         self._settings = settings or Settings()
-        self._fleet = Fleet(pool, cancel, self._settings, probing or Probing())
+        self._fleet = self._new_fleet(pool, cancel, self._settings, probing or Probing())
         self._telemetry, self._sources = self._fleet.telemetry, sources
         self._backends = [backend(self._fleet) for backend in backend_classes()]
         self._engine_backends = [one for one in self._backends if isinstance(one, EngineBackend)]
-        self._keys = guards.ApiKeys(self._settings.api_key, self._settings.tenants)
-        self._bodies = limits.BodyBudget(
-            self._settings.max_buffered_bytes, self._settings.queue_timeout_s
-        )
+        self.keys = guards.ApiKeys(self._settings.api_key, self._settings.tenants)
+        self.gate = limits.Gate(self._fleet, self._check_accepting)
         pool.awaits_generating_engines = any(getattr(s, "role", "") != "capture" for s in sources)
         self._draining = False
-        self._drained = asyncio.Event()
         limit_bytes = self._settings.max_body_bytes
         self.app = web.Application(client_max_size=limit_bytes, middlewares=[_shape_errors])
-        self.app.cleanup_ctx.append(self._run_fleet)
+        self.app.cleanup_ctx.append(self._run_with_app)
         self.app.add_routes([*self._client_routes(), *self._own_routes(), *page.routes()])
 
     async def drain(self) -> None:
         """Refuse new requests, fail /health, and return when the last request has ended."""
         self._draining = True
         if self._telemetry.in_flight:
-            await self._drained.wait()
+            self.gate.emptied.clear()
+            await self.gate.emptied.wait()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Monitor and discover engines during the block. Serving `app` does this too."""
+        async with self._fleet.running(self._sources, self._engine_backends):
+            with ExitStack() as started:
+                for backend in self._backends:
+                    started.callback(backend.close)
+                    backend.start()
+                yield
+
+    async def answer(self, route: OwnRoute, body: bytes = b"") -> bytes:
+        """The reply on one of the router's own routes, to a caller who has passed the guards."""
+        if route == "metrics":
+            return self._telemetry.metrics()
+        if route == "status":
+            state = "draining" if self._draining else "serving" if self.accepting else "starting"
+            fields = msgspec.to_builtins(self._telemetry.status(state))
+        elif route == "control":
+            fields = {"engines": await admin.control(self.pool, self._fleet.monitors, body)}
+        else:
+            self._check_health()
+            fields = {"status": "ok"}
+        return json.dumps(fields).encode()
+
+    def _new_fleet(
+        self, pool: Pool, cancel: Callable[[str], None], settings: Settings, probing: Probing
+    ) -> Fleet:
+        return Fleet(pool, cancel, settings, probing)
+
+    def _new_slot(self, record: RequestRecord) -> limits.Slot:
+        return limits.GateSlot(self.gate)
 
     def _client_routes(self) -> list[web.RouteDef]:
         apis = routes.GENERATING | dict.fromkeys(routes.WITH_JSON, routes.PLAIN)
@@ -105,48 +136,31 @@ class Router:
             web.post(admin.PATH, self._control),
         ]
 
-    async def _run_fleet(self, _: web.Application) -> AsyncIterator[None]:
-        async with self._fleet.running(self._sources, self._engine_backends):
-            with ExitStack() as started:
-                for backend in self._backends:
-                    started.callback(backend.close)
-                    backend.start()
-                yield
+    async def _run_with_app(self, _: web.Application) -> AsyncIterator[None]:
+        async with self.running():
+            yield
 
     async def _serve(self, work: _ClientHandler, request: web.Request) -> web.StreamResponse:
         """What every client's request passes: the guards, the count and the log."""
-        telemetry, header = self._telemetry, request.headers.get
-        resource = request.match_info.route.resource
+        header, resource = request.headers.get, request.match_info.route.resource
         route = resource.canonical if resource else ""
         record = RequestRecord(
             route, time.monotonic(), header("X-Request-Id"), header("traceparent")
         )
-        telemetry.totals["requests"] += 1
-        telemetry.in_flight += 1
+        slot = self._new_slot(record)
         try:
-            tenant = self._keys.identify(request)
+            tenant = self.keys.identify(request)
             record.tenant = tenant.name if self._settings.tenants else None
-            make_way = partial(self._fleet.admission.make_way_for, tenant)
-            self._check_room(make_way, share := self._fleet.admission.share(tenant))
-            with closing(limits.BodyReader(request, self._bodies, make_way, share)) as reader:
-                response = await work(_Call(request, record, tenant, reader))
+            await slot.admit(tenant, limits.expected_bytes(request))
+            response = await work(_Call(request, record, tenant, slot))
             record.status = response.status
             return response
         except Exception as error:
-            known = error if isinstance(error, ApiError) else _internal_error()
+            known = error if isinstance(error, ApiError) else internal_error()
             record.status, record.error = known.status, known.code
             raise
         finally:
-            telemetry.in_flight -= 1
-            telemetry.on_request(record)
-            if self._draining and not telemetry.in_flight:
-                self._drained.set()
-
-    def _check_room(self, make_way: Callable[[], bool], share: float) -> None:
-        self._check_accepting()
-        limit = min(self._settings.max_in_flight, limits.spare_files(len(self.pool.engines)) // 3)
-        if self._telemetry.in_flight > math.ceil(share * limit) and not make_way():
-            raise overloaded(f"{limit} requests are in flight.")
+            slot.leave(record)
 
     def _check_accepting(self) -> None:
         if self._draining:
@@ -155,12 +169,13 @@ class Router:
             raise ApiError(503, "starting", "The engines are starting. Try again shortly.")
 
     async def _json(self, api: Api, call: _Call) -> web.StreamResponse:
-        body = await Body.parse(await call.reader.read(), api)
+        body = await Body.parse(await limits.read_body(call.http, call.slot), api)
         call.record.model = body.model
         return await self._dispatch(call, body, _JSON, None)
 
     async def _opaque(self, call: _Call) -> web.StreamResponse:
-        data, empty = memoryview(await call.reader.read()), Body(b"{}", routes.PLAIN)
+        data = memoryview(await limits.read_body(call.http, call.slot))
+        empty = Body(b"{}", routes.PLAIN)
         content_type = call.http.headers.get("Content-Type", _JSON)
         return await self._dispatch(call, empty, content_type, [data])
 
@@ -175,32 +190,32 @@ class Router:
         upstream = self._fleet.upstream_request(call.http, routes.PLAIN, _JSON)
         return await list_models(self._fleet, upstream)
 
-    async def _health(self, _: web.Request) -> web.Response:
+    def _check_health(self) -> None:
         self._check_accepting()
         captures = self.pool.only_captures and self.pool.ready()
         if not (captures or any(backend.can_serve(None) for backend in self._engine_backends)):
             raise no_engine()
-        return web.json_response({"status": "ok"})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.json_response(text=(await self.answer("health")).decode())
 
     async def _status(self, request: web.Request) -> web.Response:
-        self._keys.check_operator(request)
-        state = "draining" if self._draining else "serving" if self.accepting else "starting"
-        return web.json_response(msgspec.to_builtins(self._telemetry.status(state)))
+        self.keys.check_operator(request)
+        return web.json_response(text=(await self.answer("status")).decode())
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        self._keys.check_operator(request)
+        self.keys.check_operator(request)
         headers = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
-        return web.Response(body=self._telemetry.metrics(), headers=headers)
+        return web.Response(body=await self.answer("metrics"), headers=headers)
 
     async def _control(self, request: web.Request) -> web.Response:
         guards.check_control(request, self._settings.secret)
-        with closing(limits.BodyReader(request, self._bodies, lambda: True)) as reader:
-            body = bytes(await reader.read())
-        engines = await admin.control(self.pool, self._fleet.monitors, body)
-        return web.json_response({"engines": engines})
+        with closing(limits.BodyHold(self.gate.bodies)) as hold:
+            body = bytes(await limits.read_body(request, hold))
+        return web.json_response(text=(await self.answer("control", body)).decode())
 
 
-def _internal_error() -> ApiError:
+def internal_error() -> ApiError:
     return ApiError(500, "internal_error", "The router failed on this request.")
 
 
@@ -221,4 +236,4 @@ async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamRes
         if request.writer.output_size:
             raise  # Too late for a status: aiohttp logs it and breaks the connection.
         logger.exception("the router failed on %r", request.path)
-        return _internal_error().response()
+        return internal_error().response()

@@ -81,6 +81,7 @@ class Fleet:
         key = settings.engine_key
         self._credentials = {} if key is None else {"authorization": f"Bearer {key}"}
         self._connections = Connections()
+        self.on_avoided: Callable[[Engine, Engine], None] = lambda *_: None  # A pair, from now on.
         self._news = CoreNews(self._on_unreached, self._on_keys)
         self._queue_timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -144,14 +145,13 @@ class Fleet:
         if sender.state == "ready" and self.scheduler.links.add(sender, receiver, time.monotonic()):
             text = f"cannot reach the KV cache of {sender.url}, so that pair is avoided for now"
             self.telemetry.on_fault(receiver, text)
+            self.on_avoided(sender, receiver)
 
     @asynccontextmanager
     async def running(
         self, sources: Sequence[Source], probers: Sequence[Prober]
     ) -> AsyncIterator[None]:
-        self.pool.on_added = lambda engine: self.start(self._monitor(engine, probers))
-        for engine in self.pool.engines:
-            self.pool.on_added(engine)
+        self._watch(probers)
         for source in sources:
             self.start(self._discover(source))
         try:
@@ -166,6 +166,11 @@ class Fleet:
         """Run a background task until the router stops."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._on_done)
+
+    def _watch(self, probers: Sequence[Prober]) -> None:
+        self.pool.on_added = lambda engine: self.start(self._monitor(engine, probers))
+        for engine in self.pool.engines:
+            self.pool.on_added(engine)
 
     async def _connect(self, engine: Engine) -> Connection:
         try:

@@ -20,7 +20,8 @@ class ApiKeys:
 
     def __init__(self, api_key: str | None, tenants: Sequence[Tenant]) -> None:
         self._default = Tenant("default", api_key, highest_priority=None)
-        keyed = [one for one in (self._default, *tenants) if one.key is not None]
+        self.tenants = (self._default, *tenants)
+        keyed = [one for one in self.tenants if one.key is not None]
         self._tenants = {_digest(str(one.key).encode()): one for one in keyed}
 
     def identify(self, request: web.Request) -> Tenant:

@@ -1,13 +1,15 @@
 """The router's socket, and the life of the process that serves it."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sized
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -72,24 +74,32 @@ async def serving(
 ) -> AsyncIterator[None]:
     """Serve during the block. Requests in flight at its end get `grace_s`, then an error."""
     limits.raise_file_limit()
-    acceptor = _Acceptor(router, listener, tls)
-    runner = web.AppRunner(
-        router.app,
-        access_log=None,
-        handler_cancellation=True,  # A client's hang-up cancels its handler, and so its requests.
-        shutdown_timeout=_LAST_WRITE_S,
-    )
-    await runner.setup()
+    async with (
+        Clients(router, tls).served() as clients,
+        accepting(router, listener, clients, grace_s),
+    ):
+        yield
+
+
+@asynccontextmanager
+async def accepting(
+    router: Router, listener: socket.socket, clients: "ClientSink", grace_s: float
+) -> AsyncIterator[None]:
+    """Give new connections to `clients` during the block, and while the router then drains."""
+    acceptor = _Acceptor(listener, router.pool.engines, clients)
     try:
-        assert runner.server is not None
-        acceptor.start(runner.server)
         yield
     finally:
         with suppress(TimeoutError):
             await asyncio.wait_for(router.drain(), grace_s)
         router.pool.close()
         acceptor.close()
-        await runner.cleanup()
+
+
+def calm_garbage_collector() -> None:
+    """Otherwise it rescans the start-up heap, which stalls streams."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 def on_stop_signals(stop: Callable[[], object]) -> None:
@@ -100,28 +110,32 @@ def on_stop_signals(stop: Callable[[], object]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop)
 
 
+class ClientSink(Protocol):
+    """Whatever serves the connections that are accepted."""
+
+    def count(self) -> int: ...
+
+    def take(self, client: socket.socket) -> None: ...
+
+    def set_crowded(self, is_crowded: bool) -> None:
+        """While it is true, each connection is closed after its response."""
+
+    def close_idle(self) -> None:
+        """Called again and again while clients wait to be accepted."""
+
+
 class _Acceptor:
     """Accepts clients only while descriptors are left. The others wait in the listen backlog.
 
     The event loop's own server would accept them all, and drop those beyond the limit unanswered.
     """
 
-    def __init__(self, router: Router, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-        self._engines, self._listener, self._tls = router.pool.engines, listener, tls
+    def __init__(self, listener: socket.socket, engines: Sized, clients: ClientSink) -> None:
+        self._listener, self._engines, self._clients = listener, engines, clients
         self._loop = asyncio.get_running_loop()
-        self._handshakes: set[asyncio.Task[None]] = set()
-        self._is_crowded = False
         self._timer: asyncio.TimerHandle | None = None
-        self._active: set[web.RequestHandler] = set()
-        self._idle: set[web.RequestHandler] = set()  # Since the last sweep.
-        self._sweep_s = 0.0
-        router.app.middlewares.insert(0, self._track)
-        router.app.on_response_prepare.append(self._on_response)
-
-    def start(self, server: web.Server) -> None:
-        self._server = server
-        self._listener.setblocking(False)
-        self._listener.listen(_BACKLOG)
+        listener.setblocking(False)
+        listener.listen(_BACKLOG)
         self._resume()
 
     def close(self) -> None:
@@ -129,31 +143,71 @@ class _Acceptor:
         self._listener.close()
         if self._timer is not None:
             self._timer.cancel()
-        for task in self._handshakes:
-            task.cancel()
 
     def _resume(self) -> None:
         self._loop.add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        limit = limits.spare_files(len(self._engines)) // 2
-        connected = len(self._server.connections)
+        limit, connected = limits.spare_files(len(self._engines)) // 2, self._clients.count()
         try:
-            while connected + len(self._handshakes) < limit:
-                task = self._loop.create_task(self._connect(self._listener.accept()[0]))
-                self._handshakes.add(task)
-                task.add_done_callback(self._handshakes.discard)
+            while connected < limit:
+                self._clients.take(self._listener.accept()[0])
+                connected += 1
         except (BlockingIOError, ConnectionAbortedError):
             return
         except OSError as error:
             logger.debug("cannot accept a client: %s", error)
         finally:
-            self._is_crowded = connected + len(self._handshakes) > _CROWDED_SHARE * limit
+            self._clients.set_crowded(connected > _CROWDED_SHARE * limit)
         self._loop.remove_reader(self._listener.fileno())
         self._timer = self._loop.call_later(_ACCEPT_PAUSE_S, self._resume)
-        self._close_idle()
+        self._clients.close_idle()
 
-    def _close_idle(self) -> None:
+
+class Clients:
+    """The `ClientSink` that serves a router's application in this process."""
+
+    def __init__(self, router: Router, tls: ssl.SSLContext | None) -> None:
+        self._app, self._tls = router.app, tls
+        self._loop = asyncio.get_running_loop()
+        self._handshakes: set[asyncio.Task[None]] = set()
+        self._is_crowded = False
+        self._active: set[web.RequestHandler] = set()
+        self._idle: set[web.RequestHandler] = set()  # Since the last sweep.
+        self._sweep_s = 0.0
+        router.app.middlewares.insert(0, self._track)
+        router.app.on_response_prepare.append(self._on_response)
+
+    @asynccontextmanager
+    async def served(self) -> AsyncIterator["Clients"]:
+        runner = web.AppRunner(
+            self._app,
+            access_log=None,
+            # A client's hang-up cancels its handler, and so its requests.
+            handler_cancellation=True,
+            shutdown_timeout=_LAST_WRITE_S,
+        )
+        await runner.setup()
+        try:
+            assert runner.server is not None
+            self._server = runner.server
+            yield self
+        finally:
+            for task in self._handshakes:
+                task.cancel()
+            await runner.cleanup()
+
+    def count(self) -> int:
+        return len(self._server.connections) + len(self._handshakes)
+
+    def take(self, client: socket.socket) -> None:
+        self._handshakes.add(task := self._loop.create_task(self._connect(client)))
+        task.add_done_callback(self._handshakes.discard)
+
+    def set_crowded(self, is_crowded: bool) -> None:
+        self._is_crowded = is_crowded
+
+    def close_idle(self) -> None:
         if (now_s := self._loop.time()) >= self._sweep_s:
             for connection in self._idle:
                 connection.force_close()

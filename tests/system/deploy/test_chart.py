@@ -47,6 +47,10 @@ def labels_of(objects, role):
     return objects["Deployment", role]["spec"]["template"]["metadata"]["labels"]
 
 
+def test_a_router_gets_its_workers():
+    assert "--workers=3" in container_of(render(router={"workers": 3}), "router")["args"]
+
+
 def test_lint_and_version():
     run("helm", "lint", "--strict", CHART, "--set", "model=m,image.repository=r")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -152,6 +156,7 @@ def test_an_empty_list_of_peers_admits_nobody():
         ({"engine": {"settings": {"probe_port": 1}}}, "the chart decides probe_port"),
         ({"engine": {"settings": {"transport": "nixl"}}}, "use `transport`"),
         ({"router": {"args": ["--drain-timeout", 5]}}, "use `drainSeconds`"),
+        ({"router": {"args": ["--workers", 2]}}, "use `workers`"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, error):

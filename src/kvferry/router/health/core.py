@@ -204,7 +204,7 @@ class CoreMonitor:
 
     def _drop_cache(self) -> None:
         if self._cache is not None:
-            self._engine.caches.remove(self._cache)
+            self._engine.caches = [one for one in self._engine.caches if one is not self._cache]
             self._cache = None
 
     def _mark_dead(self, reason: str) -> None:

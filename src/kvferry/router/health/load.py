@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import AsyncIterator, Hashable, Mapping
 from contextlib import asynccontextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -35,6 +35,24 @@ class Size(NamedTuple):
     prefixes: Mapping[int, int] = {}  # The tokens of each prefix, by its key, shortest first.
 
 
+class OpenRequest(Protocol):
+    """An `asyncio.Timeout`, which aborts its request when it expires."""
+
+    def reschedule(self, when: float | None) -> None: ...
+
+
+class LoadSnapshot(NamedTuple):
+    """What a copy of a `Load` needs in order to judge an engine's room."""
+
+    work: float
+    size: tuple[int, int]
+    seen: tuple[float, float]
+    cores: int
+    occupancy: Occupancy | None
+    busy: tuple[float, int, int, str]
+    aborts: int
+
+
 class Load:
     """The requests that this router has on one engine, and what the engine reports of all."""
 
@@ -44,7 +62,7 @@ class Load:
         self.sent_tokens = self.sent_seqs = 0  # Of the open ones.
         self.requests = self.replies = 0  # Since the router started.
         self.last_pick = 0  # The higher, the more recently it was picked.
-        self.open: set[asyncio.Timeout] = set()
+        self.open: set[OpenRequest] = set()
         self.occupancy: Occupancy | None = None  # The sum over its cores.
         self.refusal = EngineBusy(503)  # Its latest.
         self.prefixes: Counter[int] = Counter()  # Of the reserved and open requests.
@@ -52,22 +70,33 @@ class Load:
         self._busy_until_s, self._refused_seqs = -math.inf, 0
         self._reports: dict[Hashable, Occupancy] = {}
         self._seen_tokens = self._seen_seqs = 0.0  # Our part of `occupancy`.
+        self._cores, self._aborts = 1, 0
 
     @asynccontextmanager
     async def track(self, cost: float) -> AsyncIterator[None]:
         """Count the block as an open request. It raises TimeoutError if `abort` is called."""
-        self.requests += 1
         async with asyncio.timeout(None) as timeout:
-            self.open.add(timeout)
-            self.work += cost
+            self.begin(timeout, cost)
+            succeeded = False
             try:
                 yield
-                self._busy_until_s = -math.inf
+                succeeded = True
             finally:
-                self.open.discard(timeout)
-                self.drop_work(cost)
+                self.end(timeout, cost, succeeded)
+
+    def begin(self, request: OpenRequest, cost: float) -> None:
+        self.requests += 1
+        self.open.add(request)
+        self.work += cost
+
+    def end(self, request: OpenRequest, cost: float, succeeded: bool) -> None:
+        if succeeded:
+            self._busy_until_s = -math.inf
+        self.open.discard(request)
+        self.drop_work(cost)
 
     def abort(self) -> None:
+        self._aborts += 1
         while self.open:
             self.open.pop().reschedule(0)
 
@@ -85,6 +114,7 @@ class Load:
         self._reports.pop(core, None)
         if report is not None:
             self._reports[core] = report
+        self._cores = len(self._reports) or 1
         self.occupancy = total = _sum(list(self._reports.values()))
         # Requests that it does not count yet are still on their way, or being tokenized.
         seen = min(total.seqs / self.sent_seqs, 1) if total and self.sent_seqs else 0
@@ -126,9 +156,20 @@ class Load:
         new = 0 if share == 1 else self.new_tokens(size)
         return report.prefill_tokens + unseen + new >= steps * step_tokens
 
-    @property
-    def _cores(self) -> int:
-        return len(self._reports) or 1
+    def snapshot(self) -> LoadSnapshot:
+        size, seen = (self.tokens, self.seqs), (self._seen_tokens, self._seen_seqs)
+        busy = self._busy_until_s, self._refused_seqs, self.refusal.status, self.refusal.retry_after
+        return LoadSnapshot(self.work, size, seen, self._cores, self.occupancy, busy, self._aborts)
+
+    def restore(self, other: LoadSnapshot) -> None:
+        """Become a copy. If the original has been aborted since the last time, so is this."""
+        self.work, self._cores, self.occupancy = other.work, other.cores, other.occupancy
+        (self.tokens, self.seqs), (self._seen_tokens, self._seen_seqs) = other.size, other.seen
+        self._busy_until_s, self._refused_seqs, status, retry_after = other.busy
+        self.refusal = EngineBusy(status, retry_after)
+        if other.aborts != self._aborts:
+            self.abort()
+            self._aborts = other.aborts
 
     def _report(self, peer: Occupancy | None) -> Occupancy | None:
         if self.occupancy is not None or peer is None:

@@ -120,9 +120,12 @@ class AdmissionQueue:
 
         Each such hang-up makes room for the next oldest, so none might ever give up in the queue.
         """
-        now_s = self._clock()
-        if waiter.lacks and waiter.waited_s > _LONG_WAIT * (now_s - waiter.since_s):
-            self._unserved_s[waiter.tenant] = now_s
+        if waiter.lacks:
+            self.on_hang_up_after_wait(waiter.tenant, waiter.since_s, waiter.waited_s)
+
+    def on_hang_up_after_wait(self, tenant: Tenant, since_s: float, waited_s: float) -> None:
+        if waited_s > _LONG_WAIT * ((now_s := self._clock()) - since_s):
+            self._unserved_s[tenant] = now_s
 
     def on_finished(self, tenant: Tenant) -> None:
         """A request that was given a plan has ended."""

@@ -31,6 +31,7 @@ class Pool:
     def __init__(self, engines: Iterable[Engine] = ()) -> None:
         self.engines = list({engine.key: engine for engine in engines}.values())
         self.on_added: Callable[[Engine], None] = lambda _: None
+        self.watchers: list[Callable[[Engine, bool], None]] = []  # Told who joins and who leaves.
         self.closed = False
         self.awaits_generating_engines = False  # Discovery may yet find some.
         self._members = {"": {engine.key for engine in self.engines}}  # By source of discovery.
@@ -44,18 +45,25 @@ class Pool:
         self._members[source] = {(base_url(url), role) for url, role in members.items()}
         wanted = set().union(*self._members.values())
         for engine in self.engines:
-            engine.listed = engine.key in wanted
+            if engine.listed != (engine.key in wanted):
+                engine.listed = not engine.listed
         for key in sorted(wanted - {engine.key for engine in self.engines}):
-            self.engines.append(engine := Engine(*key))
-            engine.on_change = self._forget_groups
-            self._forget_groups()
+            self.add(engine := Engine(*key))
             logger.info("%s has joined", engine)
             self.on_added(engine)
 
+    def add(self, engine: Engine) -> None:
+        self.engines.append(engine)
+        engine.on_change = self._forget_groups
+        self._on_membership(engine, True)
+
     def remove(self, engine: Engine) -> None:
         logger.info("%s has left", engine)
+        self.discard(engine)
+
+    def discard(self, engine: Engine) -> None:
         self.engines.remove(engine)
-        self._forget_groups()
+        self._on_membership(engine, False)
 
     def close(self) -> None:
         """Abort every open request, and offer no engine for a retry."""
@@ -102,6 +110,11 @@ class Pool:
         if self._index is None:
             self._index = _Index(self.engines)
         return self._index
+
+    def _on_membership(self, engine: Engine, has_joined: bool) -> None:
+        self._forget_groups()
+        for watcher in self.watchers:
+            watcher(engine, has_joined)
 
     def _forget_groups(self) -> None:
         self._index = None

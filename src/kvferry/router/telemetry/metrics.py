@@ -70,7 +70,7 @@ class Telemetry:
         self._fetches: Counter[str] = Counter()
         self._prefill_tokens: Counter[str] = Counter()
         self._predicted_tokens = 0
-        self._faults: deque[tuple[float, str, str]] = deque(maxlen=_MAX_FAULTS)
+        self._faults: deque[tuple[float, str | None, str]] = deque(maxlen=_MAX_FAULTS)
         self._means = {phase: _Mean() for phase in ("prefill", "handoff", "decode")}
         self._registry = prometheus.CollectorRegistry()
         self._registry.register(self)
@@ -145,6 +145,10 @@ class Telemetry:
     def on_fault(self, engine: Engine, text: str) -> None:
         logger.warning("%s %s", engine, ascii(text)[1:-1])
         self._faults.appendleft((time.monotonic(), engine.url, text[:MAX_TEXT_CHARS]))
+
+    def on_own_fault(self, text: str) -> None:
+        logger.warning("%s", text)
+        self._faults.appendleft((time.monotonic(), None, text))
 
     def status(self, state: str) -> RouterStatus:
         now_s, split = time.monotonic(), {name: mean.ms() for name, mean in self._means.items()}

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from statistics import fmean
 
@@ -29,6 +29,7 @@ _HISTOGRAMS = {
 }
 
 _Key = tuple[str, str]
+Observations = tuple[str, _Key, list[int], float]  # A histogram's name, labels, counts and sum.
 
 
 class Histogram:
@@ -56,6 +57,22 @@ class ScalingMetrics:
 
     def histogram(self, name: str, model: str | None, role: str) -> Histogram:
         return self._histograms[name][self._key(model, role)]
+
+    def take_observations(self) -> list[Observations]:
+        """Empty the histograms, for another process to `add_observations` to its own."""
+        taken = []
+        for name, histograms in self._histograms.items():
+            for key, one in histograms.items():
+                if any(one.counts):
+                    taken.append((name, key, [*one.counts], one.sum))
+                    one.counts[:], one.sum = [0] * len(one.counts), 0.0
+        return taken
+
+    def add_observations(self, observations: Iterable[Observations]) -> None:
+        for name, key, counts, total in observations:
+            one = self._histograms[name][key]
+            one.counts[:] = map(sum, zip(one.counts, counts, strict=True))
+            one.sum += total
 
     def on_scrape(self, engine: Engine, delta: EngineMetrics) -> None:
         self._prompt_tokens[_key_of(engine)] += delta.prompt_tokens

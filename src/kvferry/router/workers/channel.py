@@ -1,0 +1,78 @@
+"""Messages between two processes, over a socket pair."""
+
+import asyncio
+import functools
+import operator
+import socket
+from collections.abc import Callable, Collection
+from typing import Any, cast
+
+import msgspec
+
+from kvferry.router.workers.messages import Message
+
+_LENGTH_BYTES = 4
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+class Channel(asyncio.Protocol):
+    """All that is sent in one turn of the event loop goes in one write, and is handled in one turn.
+
+    It has no back-pressure: the supervisor ends a worker that stops reading.
+    """
+
+    def __init__(
+        self,
+        kinds: Collection[type[Message]],
+        on_message: Callable[[Any], None],
+        on_closed: Callable[[], None],
+    ) -> None:
+        union: Any = functools.reduce(operator.or_, kinds)
+        self._decode = msgspec.msgpack.Decoder(list[union]).decode
+        self._on_message, self._on_closed = on_message, on_closed
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport | None = None
+        self._unsent: list[msgspec.Raw] = []
+        self._unread = bytearray()
+
+    async def connect(self, end: socket.socket) -> None:
+        await self._loop.connect_accepted_socket(lambda: self, end)
+
+    def send(self, message: Message) -> None:
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, data: bytes) -> None:
+        if not self._unsent:
+            self._loop.call_soon(self.flush)
+        self._unsent.append(msgspec.Raw(data))
+
+    def flush(self) -> None:
+        if self._transport is not None and self._unsent:
+            data, self._unsent = encode(self._unsent), []
+            if not self._transport.is_closing():
+                self._transport.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+
+    def close(self) -> None:
+        """What is still unsent is written first."""
+        self.flush()
+        if self._transport is not None:
+            self._transport.close()
+
+    # Called by the event loop.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.flush()
+
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        while len(unread) >= (end := _LENGTH_BYTES + int.from_bytes(unread[:_LENGTH_BYTES])):
+            messages = self._decode(unread[_LENGTH_BYTES:end])
+            del unread[:end]
+            for message in messages:
+                self._on_message(message)
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self._on_closed()

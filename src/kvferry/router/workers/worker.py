@@ -1,0 +1,178 @@
+"""A worker's process: the router's application, on the connections that it is passed."""
+
+import asyncio
+import logging
+import os
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import uvloop
+
+from kvferry.router import server
+from kvferry.router.app import OwnRoute, Router
+from kvferry.router.fleet import Fleet
+from kvferry.router.limits import Slot
+from kvferry.router.telemetry.request_log import MAX_TEXT_CHARS, RequestRecord
+from kvferry.router.tenants import Tenant
+from kvferry.router.workers import messages
+from kvferry.router.workers.budget import SharedRetryBudget
+from kvferry.router.workers.channel import Channel
+from kvferry.router.workers.fleet import Link, WorkerFleet
+
+
+def main(channel: int, connections: int, budget: int) -> None:
+    """The arguments are descriptors."""
+    setup = msgspec.msgpack.decode(os.pread(0, os.fstat(0).st_size, 0), type=messages.Setup)
+
+    async def run() -> None:
+        worker = _Worker(setup, budget)
+        await worker.run(socket.socket(fileno=channel), socket.socket(fileno=connections))
+
+    uvloop.run(run())
+
+
+class _Slot:
+    """A `Slot` at the main process's gate."""
+
+    def __init__(self, link: Link, route: str) -> None:
+        self.size, self._link, self._route, self._id = 0, link, route, next(link.ids)
+
+    async def admit(self, tenant: Tenant, size: int) -> None:
+        link = self._link
+        await link.call(messages.Enter(self._id, self._route, link.tenants[tenant], size))
+        self.size = size
+
+    async def grow(self, size: int) -> None:
+        await self._link.call(messages.Grow(self._id, size))
+        self.size = size
+
+    def resize(self, size: int) -> None:
+        self.size = size
+        self._link.send(messages.Resize(self._id, size))
+
+    def leave(self, record: RequestRecord) -> None:
+        for name in ("request_id", "traceparent", "model"):  # These are the client's own.
+            if text := getattr(record, name):
+                setattr(record, name, messages.encodable(text[:MAX_TEXT_CHARS]))
+        self._link.send(messages.Leave(self._id, record))
+
+
+class _WorkerRouter(Router):
+    def __init__(self, link: Link, fleet: WorkerFleet) -> None:
+        self._link, self._fleet = link, fleet
+        super().__init__(fleet.pool, fleet.cancel, fleet.settings, probing=fleet.probing)
+        link.tenants = {tenant: number for number, tenant in enumerate(self.keys.tenants)}
+        link.mirror.probers = self._engine_backends
+
+    async def answer(self, route: OwnRoute, body: bytes = b"") -> bytes:
+        answer = await self._link.call(messages.AskOwnRoute(next(self._link.ids), route, body))
+        assert isinstance(answer, messages.Granted)
+        return answer.body
+
+    def _new_fleet(self, *_: object) -> Fleet:
+        return self._fleet
+
+    def _new_slot(self, record: RequestRecord) -> Slot:
+        return _Slot(self._link, record.route)
+
+
+class _LogForwarder(logging.Handler):
+    """Only the main process writes the log, so that no line is torn."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel, self._loop = channel, asyncio.get_running_loop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = messages.Log(record.name, record.levelno, messages.encodable(self.format(record)))
+        if threading.current_thread() is threading.main_thread():
+            self._channel.send(message)
+        else:
+            self._loop.call_soon_threadsafe(self._channel.send, message)
+
+
+class _Worker:
+    def __init__(self, setup: messages.Setup, budget: int) -> None:
+        self._setup, self._loop = setup, asyncio.get_running_loop()
+        self._stop, self._closed = asyncio.Event(), asyncio.Event()
+        self._taken = self._flush = 0
+        self._link = link = Link(lambda message: self._channel.send(message))
+        self._fleet = fleet = WorkerFleet(link, setup.settings, setup.probing)
+        self._budget = fleet.scheduler.retry_budget = SharedRetryBudget(budget, time.monotonic())
+        router = _WorkerRouter(link, fleet)
+        fleet.pool.awaits_generating_engines = setup.awaits_generating_engines
+        self._clients = clients = server.Clients(router, setup.tls and _load_tls(*setup.tls))
+        answers = (messages.Granted, messages.Refused, messages.Holders, messages.Planned)
+        handlers: dict[type[messages.Message], Callable[[Any], None]] = {
+            **dict.fromkeys(answers, link.on_answer),
+            messages.Waited: fleet.admission.on_waited,
+            messages.EngineState: link.mirror.on_state,
+            messages.Loads: link.mirror.on_loads,
+            messages.EngineLeft: link.mirror.on_left,
+            messages.AvoidPair: fleet.on_avoid_pair,
+            messages.Crowded: lambda one: clients.set_crowded(one.is_crowded),
+            messages.CloseIdle: lambda _: clients.close_idle(),
+            messages.Flush: self._on_flush,
+            messages.Stop: self._on_stop,
+        }
+        self._channel = Channel(handlers, lambda one: handlers[type(one)](one), self._on_closed)
+
+    async def run(self, channel: socket.socket, connections: socket.socket) -> None:
+        async with self._clients.served():
+            await self._channel.connect(channel)
+            forwarder = _LogForwarder(self._channel)
+            logging.basicConfig(
+                level=self._setup.log_level, format="%(message)s", handlers=[forwarder]
+            )
+            server.calm_garbage_collector()
+            connections.setblocking(False)
+            self._loop.add_reader(connections, self._take_connection, connections)
+            ticking = asyncio.create_task(self._keep_ticking())
+            await self._stop.wait()
+            self._loop.remove_reader(connections)
+        ticking.cancel()
+        self._channel.close()
+        await self._closed.wait()
+
+    def _take_connection(self, connections: socket.socket) -> None:
+        try:
+            data, descriptors, *_ = socket.recv_fds(connections, 1, 1)
+        except (BlockingIOError, ConnectionError):
+            return
+        self._taken += len(data)  # Also one that the kernel has closed, for lack of descriptors.
+        for descriptor in descriptors:
+            self._clients.take(socket.socket(fileno=descriptor))
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            self._tick()
+            self._budget.deposit()
+            await asyncio.sleep(messages.TICK_S)
+
+    def _tick(self) -> None:
+        closed, replies = self._taken - self._clients.count(), self._link.mirror.take_replies()
+        observations = self._fleet.telemetry.scaling.take_observations()
+        self._channel.send(messages.Tick(closed, replies, observations, self._flush))
+
+    def _on_flush(self, message: messages.Flush) -> None:
+        self._flush = message.number
+        self._tick()
+
+    def _on_stop(self, _: messages.Stop) -> None:
+        self._fleet.pool.close()
+        self._stop.set()
+
+    def _on_closed(self) -> None:
+        if not self._stop.is_set():  # The main process is gone, and no request can do without it.
+            os._exit(1)
+        self._closed.set()
+
+
+def _load_tls(certificate: bytes, key: bytes | None) -> ssl.SSLContext:
+    return server.load_tls(Path(os.fsdecode(certificate)), Path(os.fsdecode(key)) if key else None)
