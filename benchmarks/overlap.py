@@ -1,5 +1,6 @@
 """Serial against overlapped handoffs through the router, and spill against none, on real engines.
 
+It also measures the CPU time of engines that only wait for a transfer.
 Contenders take turns, each on a fresh prompt. Every request checks that its cache was pulled.
 """
 
@@ -13,6 +14,7 @@ import statistics
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +27,7 @@ from kvferry.bench.fault_injection.proxy import TransferProxy
 from kvferry.bench.ports import port_of, reserve_ports
 from tests.launch.command import Command
 from tests.support.engines import Engines, Zygote
-from tests.support.handoffs import connector
+from tests.support.handoffs import Proxy, connector, prefill_params
 from tests.support.models import REAL_MODEL, Models, random_prompt
 from tests.support.waiting import wait_until
 
@@ -33,6 +35,7 @@ MODES = {"serial": ("--no-overlap",), "overlap": ("--overlap-tokens", "0")}
 PREFILL_S = "vllm:e2e_request_latency_seconds_sum"
 PULLED = "kvferry_pulled_tokens_total"
 SEEDS = itertools.count()
+WATCH_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,6 @@ class Pair:
             router = stack.enter_context(Command(["router", *urls, *flags], place))
             self._urls[mode] = router.wait_for(r"serving at (\S+)/v1")[1]
             router.wait_for(r"(?s)is ready.*is ready")
-        give_own_core(self.prefill, stack)
         wait_until(lambda: self._ask("overlap", 2) and self._overlaps("overlap"), "an overlap")
 
     def time(self, mode, tokens):
@@ -94,27 +96,16 @@ class Pair:
         return self._client.get(f"{self._urls[mode]}/status").json()["overlaps"]
 
 
-def process_tree(pid):
-    return [root := psutil.Process(pid), *root.children(recursive=True)]
-
-
-def pin(processes, cores):
-    for process in processes:
-        with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
-            for thread in process.threads():
-                os.sched_setaffinity(thread.id, cores)
-
-
-def give_own_core(engine, stack):
-    """vLLM polls while a request waits for its cache. In a fleet that costs prefill nothing."""
-    *others, last = cores = sorted(os.sched_getaffinity(0))
-    stack.callback(lambda: pin(process_tree(os.getpid()), cores))
-    pin(process_tree(os.getpid()), others or cores)
-    pin(process_tree(engine.pid), [last])
-
-
 def cpu_seconds(engine):
-    return sum(sum(process.cpu_times()[:2]) for process in process_tree(engine.pid))
+    processes = [root := psutil.Process(engine.pid), *root.children(recursive=True)]
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def cpu_shares(*engines):
+    """Of one core, over a few seconds."""
+    before = list(map(cpu_seconds, engines))
+    time.sleep(WATCH_S)
+    return [(cpu_seconds(one) - was) / WATCH_S for one, was in zip(engines, before, strict=True)]
 
 
 @contextlib.contextmanager
@@ -195,7 +186,34 @@ def free_link(stack, engines, model, folder, options):
         row(f"{tokens:,}", *(ms(median(runs, figure)) for figure, runs in figures))
 
 
-PARTS = {"slow-link": slow_link, "free-link": free_link, "spill": stalled_decode}
+def waiting(stack, engines, model, _folder, options):
+    """The engines' CPU time while a proxy holds up a pull, beside that with no request."""
+    prefill, decode = (engines.start(model, kv=connector(transport="tcp")) for _ in range(2))
+    stack.enter_context(prefill), stack.enter_context(decode)
+    pool, idle, stalled = stack.enter_context(ThreadPoolExecutor(1)), [], []
+    for _ in range(options.rounds or 3):
+        time.sleep(1.5)  # vLLM's workers spin for a second after an engine's last step.
+        idle.append(cpu_shares(prefill, decode))
+        prompt, pulled = random_prompt(128, next(SEEDS)), decode.metric(PULLED)
+        offer = prefill.complete(prompt, max_tokens=1, kv_transfer_params=prefill_params())
+        with Proxy(offer["kv_transfer_params"]) as proxy:
+            answer = pool.submit(decode.complete, prompt, kv_transfer_params=proxy.params)
+            assert proxy.reached.wait(20)
+            stalled.append(cpu_shares(prefill, decode))
+            proxy.resume.set()
+            answer.result()
+        decode.wait_metric(PULLED, pulled + 127)
+    table("Share of a core", "Prefill engine", "Decode engine")
+    for name, runs in {"No request": idle, "During a stalled pull": stalled}.items():
+        row(name, *(f"{statistics.median(one):.1%}" for one in zip(*runs, strict=True)))
+
+
+PARTS = {
+    "slow-link": slow_link,
+    "free-link": free_link,
+    "waiting": waiting,
+    "spill": stalled_decode,
+}
 
 
 def main():
