@@ -77,19 +77,26 @@ class Pair:
         prefill = engines.start(REAL_MODEL, kv=kv, env=nixl_env())
         return cls(prefill, engines.start(REAL_MODEL, *flags, kv=kv, env=env), step_log)
 
-    def run(self, client, prompt):
+    def hand_off(self, client, prompt):
         self.decode.post("/reset_prefix_cache").raise_for_status()
         before = self.decode.metric(BY_SOURCE, source="external_kv_transfer")
-        offer = self.prefill.complete(
-            prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True}
-        )
-        token = self._time(client, prompt, offer["kv_transfer_params"], self.handoffs)
+        token = self._time(client, prompt, self._offer(prompt), self.handoffs)
         self.prefill.wait_metric("vllm:kv_cache_usage_perc", 0)
         moved = self.decode.metric(BY_SOURCE, source="external_kv_transfer") - before
         assert moved >= TOKENS - 1, "the cache was not handed off"
-        # vLLM would compute the whole last block of the same prompt again, but only this token.
-        self._time(client, prompt + token, None, self.cached)
         return token
+
+    def ask_cached(self, client, prompt, token):
+        """Of the same prompt, vLLM would compute the whole last block. Of this, only `token`."""
+        unused = self._offer(prompt)  # so that both requests find the processor's caches as cold
+        self._time(client, prompt + token, None, self.cached)
+        with kvferry.Canceller() as canceller:
+            canceller.cancel(unused["ticket"])
+        self.prefill.wait_metric("vllm:kv_cache_usage_perc", 0)
+
+    def _offer(self, prompt):
+        fields = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+        return self.prefill.complete(prompt, **fields)["kv_transfer_params"]
 
     def _time(self, client, prompt, params, timings):
         sent_s = time.monotonic()
@@ -157,7 +164,7 @@ def signal_pair(pair, number):
 def measure(pairs, rounds, first_seed=0):
     """Return the seconds of each raw transfer. The pairs keep their own timings."""
     # The prefill engine keeps all but the last block, which makes room for many more rounds.
-    head, raw_s = random_prompt(TOKENS - BLOCK_TOKENS), []
+    head, raw_s, ours = random_prompt(TOKENS - BLOCK_TOKENS), [], pairs[CONNECTORS[0]]
     with (
         httpx.Client(timeout=120, trust_env=False) as client,
         Remote(RawEnd, kvferry.Sender) as sender,
@@ -167,12 +174,14 @@ def measure(pairs, rounds, first_seed=0):
             prompt, tokens = head + random_prompt(BLOCK_TOKENS, seed=first_seed + index + 1), []
             for pair in list(pairs.values())[:: 1 if index % 2 else -1]:
                 with thawed(pair):
-                    tokens.append(pair.run(client, prompt))
+                    tokens.append(pair.hand_off(client, prompt))
+                    if pair is ours:
+                        pair.ask_cached(client, prompt, tokens[-1])
             assert tokens[0] == tokens[-1]
             blocks = [(index * BLOCKS + at) % POOL_BLOCKS for at in range(BLOCKS)]
             seconds, size_bytes = receiver.call("pull", sender.call("offer", blocks), blocks)
             raw_s.append(seconds)
-    with thawed(ours := pairs[CONNECTORS[0]]):
+    with thawed(ours):
         pulls = ours.decode.metric("kvferry_pulls_total", outcome="ok")
         assert ours.decode.metric("kvferry_pulled_bytes_total") == pulls * size_bytes
     return raw_s[WARM_UP_ROUNDS:]
@@ -183,21 +192,18 @@ def ms(seconds):
 
 
 def show(pairs, raw_s):
+    ours = pairs[CONNECTORS[0]]
+    cached_s = statistics.median(one.seconds for one in ours.cached[WARM_UP_ROUNDS:])
+    floor = cached_s, statistics.median(raw_s)
     table("Connector", "Median", "Fastest", "Slowest", "Cached", "Raw transfer", "Over their sum")
     for name, pair in pairs.items():
         seconds = [one.seconds for one in pair.handoffs[WARM_UP_ROUNDS:]]
-        cached_s = statistics.median(one.seconds for one in pair.cached[WARM_UP_ROUNDS:])
-        floor = [cached_s, statistics.median(raw_s)]
         over = f"{statistics.median(seconds) / sum(floor) - 1:+.0%}"
-        spread = (ms(f(seconds)) for f in (statistics.median, min, max))
-        row(
-            name,
-            *spread,
-            *([*map(ms, floor), over] if name == CONNECTORS[0] else [ms(cached_s), "", ""]),
-        )
+        spread = (f(seconds) for f in (statistics.median, min, max))
+        row(name, *map(ms, (*spread, *floor)), over)
     table("Request", "Empty steps", "To the first step", "Waiting", "Computing", "To the client")
     requests = {name: pair.handoffs for name, pair in pairs.items()}
-    for name, timings in (requests | {"Cached": pairs[CONNECTORS[0]].cached}).items():
+    for name, timings in (requests | {"Cached": ours.cached}).items():
         timings = timings[WARM_UP_ROUNDS:]
         empty_steps = statistics.median_high(len(one.steps) - 1 for one in timings)
         row(name, str(empty_steps), *map(ms, np.median([one.phases_s for one in timings], axis=0)))
