@@ -1,6 +1,7 @@
 """The router's speed, memory and scale, on stub engines over loopback.
 
-speed         added time to first token and streamed events per CPU-second, beside vllm-router
+speed         CPU time for a request and added time to first token, beside vllm-router and smg
+long_streams  what a token costs early and late in a long answer
 memory        resident memory over many requests, and with clients that stop reading
 large_bodies  how long streams pause, and the peak memory, while huge requests pass
 scale         the cost of a request among 10, 100 and 1,000 engines

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import inspect
 import itertools
 import time
 from urllib.parse import urlsplit
@@ -15,12 +17,30 @@ _REQUEST = (
     b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\n"
     b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
 )
-_FIRST_TOKEN = b'"content":" 000"'
+_FIRST_TOKEN = b'"content":"%b"' % answers.FIRST_TEXT.encode()
+_CHARS_PER_TOKEN = 4
+_TURN_CHARS = 4000
 _tags = itertools.count()
 
 
 def message(role, rng, chars):
     return {"role": role, "content": rng.randbytes(chars // 2).hex()}
+
+
+def conversation(rng, tokens):
+    """An agent's turns: source code, with quotes, brackets and line breaks, and not all ASCII."""
+    source, chars = _source_code(), tokens * _CHARS_PER_TOKEN
+    messages = [message("system", rng, 32)]  # So that no engine has any of it.
+    for at in range(0, chars, _TURN_CHARS):
+        size = min(_TURN_CHARS, chars - at)
+        start, role = rng.randrange(len(source) - size), ("assistant", "user")[len(messages) % 2]
+        messages.append({"role": role, "content": source[start : start + size] + " \N{SHIP}"})
+    return messages
+
+
+@functools.cache
+def _source_code():
+    return "".join(inspect.getsource(module) for module in (asyncio.base_events, inspect))
 
 
 class Connection(asyncio.Protocol):
@@ -34,6 +54,7 @@ class Connection(asyncio.Protocol):
         self._parts = []
         self._first_token_at_s = None
         self._ended = None
+        self.on_events = lambda count: None
 
     def send(self, messages, tokens):
         """Ask for a stream, and return the tag that its events will carry."""
@@ -71,6 +92,7 @@ class Connection(asyncio.Protocol):
         self._part_at_s = now_s
         self._parts.append(part)
         self.events += part.count(b"\n\n")
+        self.on_events(self.events)
         if self._first_token_at_s is None and _FIRST_TOKEN in b"".join(self._parts):
             self._first_token_at_s = time.perf_counter()
 

@@ -5,7 +5,6 @@ Each costs the router what a real one does: a signed heartbeat every second, and
 
 import asyncio
 import contextlib
-import os
 import random
 import resource
 import threading
@@ -14,12 +13,11 @@ import uvloop
 import zmq
 
 from benchmarks.router import stubs
-from kvferry.protocol import frames, handshake, heartbeats
-from kvferry.protocol.ids import new_id
-from kvferry.protocol.messages import EngineStatus, Hello
+from kvferry.protocol import heartbeats
+from kvferry.protocol.messages import EngineStatus
 
 _HOST = "127.0.0.1"
-_STATUS = frames.encode(EngineStatus((), lease_s=30, step_timeout_s=120))
+_STATUS = EngineStatus((), lease_s=30, step_timeout_s=120)
 _HEARTBEAT_SLICES = 20  # A second's heartbeats are spread over so many moments.
 
 
@@ -58,8 +56,8 @@ class DiscoveredFleet:
         return [engine.counts for engine in self._started if engine.kind == kind]
 
     async def _join(self, kind):
-        engine = _DiscoveredEngine(stubs.Behaviour())
-        await engine.join(kind, self._key)
+        engine = _DiscoveredEngine(kind, self._key.decode())
+        await engine.start()
         return engine
 
     async def _churn(self, interval_s):
@@ -85,39 +83,15 @@ class DiscoveredFleet:
 
 
 class _DiscoveredEngine(stubs.Engine):
-    async def join(self, kind, key):
-        self.kind, self.key, self.epoch = kind, key, new_id()
-        await self.start()
-        loop = asyncio.get_running_loop()
-        self._status = await loop.create_server(lambda: _StatusPort(self), _HOST, 0)
-        port = self._status.sockets[0].getsockname()[1]
-        labels = f'status_epoch="{self.epoch}",status_host="{_HOST}",status_port="{port}"'
-        self.metrics += f"kvferry_status_info{{{labels}}} 1.0\n".encode()
+    def __init__(self, kind, secret):
+        super().__init__(stubs.Behaviour(secret=secret))
+        self.kind = kind
+
+    def status(self, _):
+        return _STATUS
 
     def die(self):
-        self._status.close()
+        self.status_server.close()
         self.server.close()
         for transport in list(self.transports):
             transport.abort()
-
-
-class _StatusPort(asyncio.Protocol):
-    def __init__(self, engine):
-        self._engine, self._parser = engine, frames.FrameParser()
-        self._asked = handshake.challenge(os.urandom(16))
-
-    def connection_made(self, transport):
-        self._transport = transport
-        self._engine.transports.add(transport)
-        transport.write(frames.encode(self._asked))
-
-    def data_received(self, data):
-        while data:
-            size = self._parser.wanted_bytes
-            message, data = self._parser.feed(data[:size]), data[size:]
-            if isinstance(message, Hello):
-                engine = self._engine
-                welcome = handshake.welcome(engine.key, self._asked, message, engine.epoch, b"")
-                self._transport.write(frames.encode(welcome))
-            elif message is not None:
-                self._transport.write(_STATUS)

@@ -26,6 +26,10 @@ class Router:
     url: str
     process: psutil.Process
 
+    def cpu_s(self):
+        """Of all its threads, by the kernel's clock for the process. /proc counts in 10 ms."""
+        return time.clock_gettime(~self.process.pid << 3 | 2)
+
     def rss_mib(self):
         return self.process.memory_info().rss / 2**20
 

@@ -1,159 +1,123 @@
-"""Added time to first token and streamed events per CPU-second, beside vllm-router.
+"""The router's CPU time for a streamed chat request, and its TTFT, beside vllm-router and smg.
 
-The stubs give a first token at once and pace the rest, so the load is the same for every router and
-leaves the machine some room. A direct request reaches one stub, and a routed one two.
+The stubs give a first token at once and pace the rest, and requests start at fixed times. So the
+load is the same for every router, and leaves the machine some room.
 """
 
 import asyncio
+import os
 import random
 import statistics
 import time
 from dataclasses import dataclass, field
-
-import psutil
+from typing import NamedTuple
 
 from benchmarks.report import row, table
 from benchmarks.router import client, routers, stubs
 
 PAIRS = 2
-TOKENS = 100
-TOKEN_INTERVAL_S = 0.03
-PROMPT_CHARS = 2048
-RAMP_S = 0.5
-WINDOW_S = 3.0
+
+
+class Workload(NamedTuple):
+    prompt_tokens: int
+    tokens: int
+    token_interval_s: float
+    streams: int  # They start evenly over `ramp_s`, and then each has `turns` requests in a row.
+    ramp_s: float
+    turns: int
+
+    def __str__(self):
+        return f"{self.prompt_tokens:,} in, {self.tokens:,} out"
+
+
+WORKLOADS = {
+    "chat": Workload(500, 100, 0.01, streams=96, ramp_s=1, turns=4),
+    "long-prompt": Workload(100_000, 400, 0.005, streams=48, ramp_s=2, turns=2),
+    "long-answer": Workload(500, 4000, 0.002, streams=16, ramp_s=0.2, turns=1),
+}
 
 
 @dataclass
-class Round:
-    first_token_s: list[float] = field(default_factory=list)
-    events: int = 0
-    seconds: float = 0
-    cpu_s: float = 0
-    load_cpu_s: float = 0  # Of the stubs and the clients.
-    machine_percent: float = 0
+class Result:
+    cpu_ms: list[float] = field(default_factory=list)  # For a request, in each round.
+    first_token_ms: list[float] = field(default_factory=list)
 
 
-@dataclass
-class Target:
-    name: str
-    urls: list[str]
-    process: psutil.Process | None = None
-    results: list[Round] = field(default_factory=list)
-
-    def cpu_s(self):
-        return sum(self.process.cpu_times()[:2]) if self.process else 0
-
-    def first_token_ms(self, percentile):
-        samples = [sample for result in self.results for sample in result.first_token_s]
-        return statistics.quantiles(samples, n=100, method="inclusive")[percentile - 1] * 1e3
-
-    def rate(self, amount, per):
-        return statistics.median(
-            getattr(result, amount) / getattr(result, per) for result in self.results
-        )
-
-
-async def run(streams, rounds):
+async def run(names, rounds, smg_folder):
+    secret = os.urandom(16).hex()
     with (
-        stubs.running(PAIRS, stubs.Behaviour(TOKEN_INTERVAL_S)) as fleet,
+        stubs.running(PAIRS, stubs.Behaviour(secret=secret)) as fleet,
+        routers.kvferry(fleet, secret=secret) as ours,
         routers.vllm_router(fleet) as theirs,
-        routers.kvferry(fleet) as ours,
+        routers.smg(fleet, smg_folder) as smg,
     ):
-        targets = [
-            Target("straight to the stubs", fleet.decode),
-            Target("vllm-router", [theirs.url], theirs.process),
-            Target("kvferry", [ours.url], ours.process),
-        ]
-        for target in targets[1:]:  # A warm-up, in which it connects to the engines.
-            await _round(target, fleet, streams, window_s=0.5)
+        targets = {"kvferry": ours, "vllm-router": theirs, "smg": smg}
+        columns = ("CPU per request", "Range of the rounds", "Over vllm-router's")
+        table("Tokens", "Router", *columns, "Median TTFT", "p99 TTFT")
+        for workload in map(WORKLOADS.get, names):
+            _report(workload, await _compare(targets, fleet, workload, rounds))
         assert fleet.total("decode", "handoffs") == fleet.total("decode", "requests")
-        for index in range(rounds):
-            first = index % len(targets)
-            for target in targets[first:] + targets[:first]:
-                target.results.append(await _round(target, fleet, streams, WINDOW_S))
         assert fleet.total("decode", "handoffs") == fleet.total("prefill", "requests")
-    _report_first_token(targets, streams)
-    _report_events(targets)
-    _report_verdict(*targets[1:])
 
 
-async def _round(target, fleet, streams, window_s):
-    result = Round()
-    async with client.connected(target.urls, streams) as connections, asyncio.TaskGroup() as tasks:
-        ends_at_s = time.monotonic() + RAMP_S + window_s
-        for index, connection in enumerate(connections):
-            tasks.create_task(_keep_streaming(connection, index / streams, ends_at_s, result))
-        await asyncio.sleep(RAMP_S)
-        psutil.cpu_percent()
-        before = _counters(target, fleet, connections)
-        await asyncio.sleep(window_s)
-        after = _counters(target, fleet, connections)
-        result.machine_percent = psutil.cpu_percent()
-    spent = (end - start for start, end in zip(before, after, strict=True))
-    result.events, result.seconds, result.cpu_s, result.load_cpu_s = spent
-    return result
+async def _compare(targets, fleet, workload, rounds):
+    fleet.pace(workload.token_interval_s)
+    names, results = list(targets), {name: Result() for name in targets}
+    for router in targets.values():
+        await measure(router, workload._replace(tokens=20, ramp_s=0.3, turns=1), Result())
+    for index in range(rounds):
+        first = index % len(names)
+        for name in names[first:] + names[:first]:
+            await measure(targets[name], workload, results[name])
+    return results
 
 
-def _counters(target, fleet, connections):
-    events = sum(connection.events for connection in connections)
-    return events, time.monotonic(), target.cpu_s(), time.process_time() + fleet.cpu_s()
+async def measure(router, workload, result):
+    """All of the router's CPU time counts, also what it spends on watching the engines.
+
+    With several turns, only the time counts in which all streams run.
+    """
+
+    def sample():
+        return router.cpu_s(), sum(connection.events for connection in connections)
+
+    async def keep_streaming(connection, phase, prompts):
+        await asyncio.sleep(began_s + phase * workload.ramp_s - time.monotonic())
+        for prompt in prompts:
+            result.first_token_ms.append(1e3 * await connection.chat(prompt, workload.tokens))
+
+    prompts = [
+        [client.conversation(random, workload.prompt_tokens) for _ in range(workload.turns)]
+        for _ in range(workload.streams)
+    ]
+    async with client.connected([router.url], workload.streams) as connections:
+        await asyncio.sleep(0.05)  # It accepts them.
+        began_s, before = time.monotonic(), sample()
+        streams = [
+            asyncio.create_task(keep_streaming(connection, at / workload.streams, prompts[at]))
+            for at, connection in enumerate(connections)
+        ]
+        if workload.turns > 1:
+            await asyncio.sleep(workload.ramp_s)
+            before = sample()
+        await asyncio.gather(*(streams[:1] if workload.turns > 1 else streams))
+        after = sample()
+        await asyncio.gather(*streams)
+    requests = (after[1] - before[1]) / (workload.tokens + 2)  # With the role, and the end.
+    result.cpu_ms.append(1e3 * (after[0] - before[0]) / requests)
 
 
-async def _keep_streaming(connection, phase, ends_at_s, result):
-    """The first stream is cut to its `phase`, so that later ones start evenly, not in a herd."""
-    await asyncio.sleep(phase * RAMP_S * 0.8)
-    first_s = RAMP_S + phase * (TOKENS * TOKEN_INTERVAL_S - RAMP_S * 0.8)
-    await connection.chat(_prompt(), _tokens_for(ends_at_s, first_s))
-    while time.monotonic() < ends_at_s:
-        tokens = min(TOKENS, _tokens_for(ends_at_s, WINDOW_S))
-        result.first_token_s.append(await connection.chat(_prompt(), tokens))
-
-
-def _tokens_for(ends_at_s, most_s):
-    """How many tokens fill `most_s`, or the rest of the round if that is shorter."""
-    return 2 + max(0, int(min(most_s, ends_at_s - time.monotonic()) / TOKEN_INTERVAL_S))
-
-
-def _prompt():
-    return [client.message("user", random, PROMPT_CHARS)]
-
-
-def _report_first_token(targets, streams):
-    title = f"TTFT, {streams} streams"
-    table(title, "Requests", "Median", "Added", "Rounds' medians", "p90", "p99")
-    for target in targets:
-        median_ms = target.first_token_ms(50)
-        rounds_ms = [statistics.median(result.first_token_s) * 1e3 for result in target.results]
+def _report(workload, results):
+    theirs_ms = statistics.median(results["vllm-router"].cpu_ms)
+    for name, result in results.items():
+        cpu_ms = statistics.median(result.cpu_ms)
+        marks_ms = statistics.quantiles(result.first_token_ms, n=100, method="inclusive")
         row(
-            target.name,
-            f"{sum(len(result.first_token_s) for result in target.results):,}",
-            f"{median_ms:.2f} ms",
-            f"{median_ms - targets[0].first_token_ms(50):.2f} ms",
-            f"{min(rounds_ms):.2f} to {max(rounds_ms):.2f} ms",
-            *(f"{target.first_token_ms(percentile):.2f} ms" for percentile in (90, 99)),
+            str(workload),
+            name,
+            f"{cpu_ms:.2f} ms",
+            f"{min(result.cpu_ms):.2f} to {max(result.cpu_ms):.2f} ms",
+            f"{cpu_ms / theirs_ms:.2f}x",
+            f"{marks_ms[49]:.2f} ms",
+            f"{marks_ms[98]:.2f} ms",
         )
-
-
-def _report_events(targets):
-    cores = ("Router's cores", "Stubs' and clients' cores", "Machine busy")
-    table("Events", "Per second", "Per CPU-second", "Rounds", *cores)
-    for target in targets:
-        cost = ["-"] * 3
-        if target.process:
-            rounds = [result.events / result.cpu_s for result in target.results]
-            cost = [
-                f"{target.rate('events', 'cpu_s'):,.0f}",
-                f"{min(rounds):,.0f} to {max(rounds):,.0f}",
-                f"{target.rate('cpu_s', 'seconds'):.2f}",
-            ]
-        busy = statistics.median(result.machine_percent for result in target.results)
-        cost += [f"{target.rate('load_cpu_s', 'seconds'):.2f}", f"{busy:.0f}%"]
-        row(target.name, f"{target.rate('events', 'seconds'):,.0f}", *cost)
-
-
-def _report_verdict(theirs, ours):
-    later_ms = ours.first_token_ms(50) - theirs.first_token_ms(50)
-    ratio = ours.rate("events", "cpu_s") / theirs.rate("events", "cpu_s")
-    table("kvferry against vllm-router", "Measured", "Target")
-    row("Median time to first token", f"{later_ms:+.2f} ms", "at most +1 ms")
-    row("Events per CPU-second", f"{ratio:.2f}x", "at least 0.33x")
