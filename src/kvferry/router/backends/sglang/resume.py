@@ -76,11 +76,11 @@ class ChatResumer(Resumer):
     async def _find_tokens(self, detokenize: Detokenize) -> tuple[list[int], list[int]] | None:
         """Those of the prompt and of the answer so far, if nothing else decides how it goes on."""
         body, seen = self._own, self._transcript.choices.get(0)
-        if not seen or seen.finished or seen.texts.keys() != {("content",)}:
+        if not seen or seen.finished or seen.encoded.keys() != {("content",)}:
             return None
         if not _is_plain(body, is_chat=True):
             return None
-        sent = seen.texts["content",]
+        sent = seen.texts()["content",]
         chat = {name: msgspec.Raw(body.raw(name)) for name in _IN_TEMPLATE if body.has(name)}
         prompt = await self._tokenize({**chat})
         output = await self._tokenize({"prompt": sent, "add_special_tokens": False})

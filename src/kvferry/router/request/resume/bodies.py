@@ -65,7 +65,8 @@ def plain_text(transcript: Transcript) -> str | None:
     seen = transcript.choices.get(0)
     if seen is None or seen.finished or not seen.tokens or not transcript.prompt:
         return None
-    return "".join(seen.texts.values()) if seen.texts.keys() <= {("text",), ("content",)} else None
+    texts = seen.texts()
+    return "".join(texts.values()) if texts.keys() <= {("text",), ("content",)} else None
 
 
 def spells(sent: str, detokenized: str | None) -> bool:

@@ -20,7 +20,7 @@ class _Follower:
     """One choice of the new attempt, on its way through the transcript."""
 
     def __init__(self, seen: ChoiceTranscript, opened: bool) -> None:
-        self._seen, self._opened = seen, opened
+        self._seen, self._texts, self._opened = seen, seen.texts(), opened
         self._chars: Counter[Channel] = Counter()
         self._tokens = self._logprobs = 0
         self._held: list[Json] = []
@@ -31,7 +31,7 @@ class _Follower:
         return (
             self._tokens >= len(seen.tokens)
             and self._logprobs >= seen.logprobs
-            and all(self._chars[channel] >= len(text) for channel, text in seen.texts.items())
+            and all(self._chars[channel] >= len(text) for channel, text in self._texts.items())
         )
 
     def follow(self, chunk: Json, choice: Json) -> list[Json]:
@@ -85,7 +85,7 @@ class _Follower:
     def _trim_texts(self, choice: Json) -> bool:
         for channel, holder, name in chunks.texts(choice):
             text, at = holder[name], self._chars[channel]
-            sent = self._seen.texts.get(channel, "")[at : at + len(text)]
+            sent = self._texts.get(channel, "")[at : at + len(text)]
             if not text.startswith(sent):
                 raise Diverged(f"its {name} differs from what was sent")
             self._chars[channel] += len(text)

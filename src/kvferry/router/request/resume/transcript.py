@@ -1,6 +1,7 @@
 """What a client has been sent of a stream. No I/O."""
 
 from array import array
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from kvferry.router.request.resume import chunks
@@ -14,18 +15,22 @@ _MAX_UNREAD_BYTES = 32 << 10
 class ChoiceTranscript:
     """What the client has of one choice."""
 
-    texts: dict[Channel, str] = field(default_factory=dict)
+    # In UTF-8. To add to a str copies it, and one emoji makes it four times as large.
+    encoded: defaultdict[Channel, bytearray] = field(default_factory=lambda: defaultdict(bytearray))
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
     shown_tokens: int = 0  # Later ones have had no effect that the client could see.
     logprobs: int = 0
     named_calls: set[int] = field(default_factory=set)  # The tool calls that have their id.
     finished: bool = False
 
+    def texts(self) -> dict[Channel, str]:
+        return {channel: text.decode() for channel, text in self.encoded.items()}
+
     def add(self, choice: Json, ids_shown: bool) -> None:
         logprobs = chunks.count_logprobs(choice)
         shown = ids_shown or logprobs > 0
         for channel, holder, name in chunks.texts(choice):
-            self.texts[channel] = self.texts.get(channel, "") + holder[name]
+            self.encoded[channel] += holder[name].encode()
             shown = True
         self.named_calls.update(one["index"] for one in chunks.tool_calls(choice) if one.get("id"))
         self.tokens.extend(choice.get("token_ids") or ())
@@ -71,7 +76,7 @@ class Transcript:
         """A number that grows whenever the client gets more of the answer."""
         self.read()
         return sum(
-            seen.shown_tokens + seen.finished + sum(map(len, seen.texts.values()))
+            seen.shown_tokens + seen.finished + sum(map(len, seen.encoded.values()))
             for seen in self.choices.values()
         )
 
