@@ -34,7 +34,7 @@ DONE := $(VENV)/.done
 # Without bytecode an engine takes twice as long to start, and Python may be told not to write it.
 INSTALL := $(BIN)/python -m pip install --quiet --compile --no-warn-conflicts
 PINS := requirements/constraints.txt
-NATIVE := $(wildcard setup.py src/kvferry/transport/native/*.[ch])
+NATIVE := $(wildcard setup.py src/kvferry/*/native/*.[ch])
 
 # The scheduler tests also run on the newest vLLM. It cannot serve on a CPU, but its scheduler
 # runs there, on the older release's dependencies.

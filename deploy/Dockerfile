@@ -15,7 +15,7 @@ COPY src kvferry-source/src
 RUN python3 -m pip install --no-cache-dir ./kvferry-source \
     && python3 kvferry-source/scripts/install-transports --only "$EXTRAS" --no-cache-dir \
     && rm -r kvferry-source \
-    && python3 -c "import kvferry.transport._native"
+    && python3 -c "import kvferry.router._native, kvferry.transport._native"
 
 ENTRYPOINT ["kvferry"]
 CMD ["--help"]

@@ -1,4 +1,4 @@
-"""The library's tests once more, on a build of the C code under AddressSanitizer and UBSan."""
+"""The tests of what is in C once more, on a build under AddressSanitizer and UBSan."""
 
 import os
 import shutil
@@ -33,6 +33,7 @@ def test_under_the_sanitizers(tmp_path):
     show = [sys.executable, "-c", "from kvferry.transport import _native; print(_native.__file__)"]
     loaded = Path(subprocess.check_output(show, env=env, text=True).strip())
     assert loaded.is_relative_to(tmp_path) and b"__asan_report" in loaded.read_bytes()
-    tests = [sys.executable, "-m", "pytest", "-q", "-s", "tests/transfer", "-k", "not torch"]
+    tests = [sys.executable, "-m", "pytest", "-q", "-s", "-k", "not torch"]
+    tests += ["tests/transfer", "tests/router/test_native.py", "tests/router/upstream"]
     run = subprocess.run(tests, cwd=ROOT, env=env, text=True, capture_output=True)
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-4000:]

@@ -13,6 +13,7 @@ scheduling/   the pool of engines, the admission queue, and the plan for each at
 health/       each engine's state, and the monitors that feed it
 upstream/     HTTP to the engines
 api/          request bodies, the four generation APIs, server-sent events and errors
+native/       C, which relays a stream's tokens and checks a whole body
 """
 
 from kvferry.router.app import Router

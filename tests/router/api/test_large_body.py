@@ -19,6 +19,7 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(large_body, "_WINDOW_BYTES", 7)
     for module in (large_body, body):
         monkeypatch.setattr(module, "LARGE_BYTES", 100)
+    monkeypatch.setattr(body, "_MAX_COPIED_BYTES", 100)
 
 
 def random_value(rng, depth=0):

@@ -53,6 +53,7 @@ def test_what_it_copies_is_enough_to_install(tmp_path, extras):
 
     assert not [*site.glob("mooncake*"), *site.glob("nixl*")]  # The base has both.
     assert list(site.glob("kvferry/transport/_native*.so"))
+    assert list(site.glob("kvferry/router/_native*.so"))
     assert (site / "kvferry/router/telemetry/page/static/index.html").exists()
     program, *words = json.loads(*steps("ENTRYPOINT")) + json.loads(*steps("CMD"))
     assert "router" in subprocess.check_output([image / "bin" / program, *words], text=True)

@@ -114,7 +114,7 @@ class _Connections(Connections):
         slot = next(slot for view, slot in router.views.items() if view.url == url)
         if not (engine := router.fleet.engines[slot]).alive:
             raise ConnectionRefusedError
-        connection = Connection(url)
+        connection = Connection(url, self._pump)
         router.sockets.append(Socket(connection, router.loop, engine, router.fleet.on_request))
         connection.connection_made(router.sockets[-1])
         return connection
@@ -142,7 +142,7 @@ class Client:
 
     def __init__(self, router, prompt, blocks, tokens, streams):
         self.world, self._router = router.world, router
-        self.transport, self.writer = self, SimpleNamespace(output_size=1)
+        self.transport = self
         self.record, self.heard_s = RequestRecord(_PATH, self.world.now_s), None
         self.exchanges = []  # Its decode requests.
         self._inputs, self._max_tokens = (prompt, blocks, router.fleet.ranks), tokens
@@ -153,6 +153,9 @@ class Client:
         self._body = Body(json.dumps({"prompt": words} | fields).encode(), Completions())
         router.fleet.liveness.arrived()
         self.task = router.loop.start(self._ask())
+
+    def get_extra_info(self, name):
+        return None
 
     def is_closing(self):
         return False

@@ -80,6 +80,12 @@ class Socket:
                 self._unannounced = None
         self._to_engine.put(self._parser.feed_data, data)
 
+    def writelines(self, parts):
+        self.write(b"".join(parts))
+
+    def get_extra_info(self, name):
+        return None
+
     def is_closing(self):
         return self.is_closed
 

@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from typing import Self
 
 import msgspec
-import numpy as np
 from msgspec import Raw
 
 from kvferry.protocol.capture import CAPTURE
+from kvferry.router._native import is_utf8, json_depth
 from kvferry.router.api.endpoints import Api, is_set
 from kvferry.router.api.errors import ApiError
 from kvferry.router.api.large_body import LARGE_BYTES, MAX_DEPTH, Fields, NotAnObject, split_fields
@@ -25,6 +25,7 @@ TRANSFER_PARAMS = "kv_transfer_params"
 # A large body is sent in parts, so that its values are never copied.
 Payload = bytes | list[bytes | memoryview]
 
+_MAX_COPIED_BYTES = 32 << 10
 _BYTES_PER_TOKEN = 4
 _MEDIA_BYTES_PER_TOKEN = 1024
 # The start of a data URL's content, or of the data of Anthropic's image source.
@@ -33,10 +34,10 @@ _TOKENS_PER_UNIT = 256  # A prefill of this many tokens counts as much work as o
 _TOKEN_IDS = re.compile(rb"\[[\s\[]*\d")
 _BATCH = re.compile(rb'\[\s*[\["]')
 _TOO_DEEP = f"The request body is nested too deeply: the limit is {MAX_DEPTH} levels."
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _TRUE = Raw(b"true")
 _Fields = dict[str, Raw]
+_decode_text = msgspec.json.Decoder(str).decode
+_decode_integer = msgspec.json.Decoder(int, strict=False).decode
 _decode_fields = msgspec.json.Decoder(_Fields).decode
 
 
@@ -61,7 +62,7 @@ class Body:
             self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
 
         model = self.raw("model")
-        self.model: str | None = json.loads(model) if model.startswith(b'"') else None
+        self.model: str | None = _decode_text(model) if model.startswith(b'"') else None
         self._count_prompt()
 
     @classmethod
@@ -129,7 +130,7 @@ class Body:
 
     def encoded(self, more: Mapping[str, object], without: Container[str] = ()) -> Payload:
         kept = {name: raw for name, raw in self._fields.items() if name not in without}
-        large = [name for name in self._items if len(kept.get(name, b"")) > LARGE_BYTES]
+        large = [name for name, raw in kept.items() if len(raw) > _MAX_COPIED_BYTES]
         if not large:
             return msgspec.json.encode({**kept, **more})
         parts: list[bytes | memoryview] = []
@@ -172,7 +173,7 @@ class Body:
     def integer(self, name: str) -> int | None:
         """As vLLM reads it, which also takes `2.0` and `"2"`."""
         try:
-            return msgspec.json.decode(self.raw(name), type=int, strict=False)
+            return _decode_integer(self._fields[name]) if name in self._fields else None
         except ValueError:
             return None
 
@@ -189,19 +190,13 @@ def payload_bytes(payload: Payload) -> int:
     return len(payload) if isinstance(payload, bytes) else sum(map(len, payload))
 
 
-def is_too_deep(text: bytes) -> bool:
+def is_too_deep(text: bytes | bytearray) -> bool:
     """For valid JSON. An engine's parser would overflow its stack, and answer 500."""
-    if len(text.translate(None, _NOT_STRUCTURE).replace(b'"', b"")) <= MAX_DEPTH:
-        return False
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE)
-    steps = np.frombuffer(marks, np.int8)
-    quotes = steps == ord('"')
-    outside = ~(np.logical_xor.accumulate(quotes) | quotes)
-    return bool(steps[outside].cumsum(dtype=np.int16).max() > MAX_DEPTH)
+    return json_depth(text) > MAX_DEPTH
 
 
 def _guess_tokens(prompt: bytes) -> int:
-    media = end = 0
+    media, end = 0, prompt.find(b"base64") % (len(prompt) + 1)  # Much faster than the pattern.
     while found := _MEDIA.search(prompt, end):
         end = prompt.find(b'"', found.end()) % (len(prompt) + 1)
         media += end - found.start()
@@ -210,9 +205,11 @@ def _guess_tokens(prompt: bytes) -> int:
 
 def _parse(data: bytes | bytearray) -> _Fields:
     with _refusing_invalid_json():
-        # Through str, because msgspec does not check the encoding of what it leaves raw. An engine
-        # also takes a byte-order mark or UTF-16, which Windows tools write.
-        text = str(data, json.detect_encoding(data)).encode()
+        # An engine also takes a byte-order mark or UTF-16, which Windows tools write. And msgspec
+        # does not check the encoding of what it leaves raw.
+        text, encoding = data, json.detect_encoding(data)
+        if encoding != "utf-8" or not is_utf8(data):
+            text = str(data, encoding).encode()
         fields = _decode_fields(text)
         if is_too_deep(text):
             raise RecursionError

@@ -35,6 +35,8 @@ class Api:
     for_prefill: ClassVar[Mapping[str, object]] = {}
     cached_tokens: ClassVar[Path] = ()  # In `usage`. A late ticket's params carry it to decode.
     has_last_event = False
+    # Events that have none of these are only tokens: no finish, abort, error or end.
+    notable: ClassVar[tuple[bytes, ...]] = ()
 
     @property
     def generates(self) -> bool:
@@ -89,10 +91,6 @@ class Api:
     def ends_stream(self, data: bytes) -> bool:
         return False
 
-    def is_notable(self, data: bytes) -> bool:
-        """Whether these events may be more than tokens. It is asked of every event."""
-        return self.ends_stream(data) or self.has_error(data) or self.is_aborted(data)
-
     def error_events(self, error: ApiError) -> bytes:
         return b"data: " + error.body() + sse.END
 
@@ -129,6 +127,7 @@ class Completions(Api):
     for_prefill: ClassVar[Mapping[str, object]] = {"max_tokens": 1}
     cached_tokens = ("prompt_tokens_details", "cached_tokens")
     has_last_event = True
+    notable = (b'reason":"', b'reason": "', b'data: {"error"', sse.DONE)
 
     _ABORTED = re.compile(rb'"finish_reason": ?"abort"')
     _FINISHED = re.compile(rb'"finish_reason": ?"')
@@ -189,10 +188,6 @@ class Completions(Api):
 
     def ends_stream(self, data: bytes) -> bool:
         return data.endswith(sse.DONE)
-
-    def is_notable(self, data: bytes) -> bool:
-        finishes = b'reason":"' in data or b'reason": "' in data  # An abort does too.
-        return finishes or b'data: {"error"' in data or data.endswith(sse.DONE)
 
     def error_events(self, error: ApiError) -> bytes:
         return super().error_events(error) + sse.DONE
@@ -261,6 +256,7 @@ class Responses(_NamedEventsApi):
     for_prefill: ClassVar[Mapping[str, object]] = {"max_output_tokens": 1, "store": False}
     cached_tokens = ("input_tokens_details", "cached_tokens")
     last_events = (b"response.completed", b"response.incomplete", b"response.failed", b"error")
+    notable = (b'"usage"', *(name + b"\n" for name in last_events))
     early_events = (b"response.created", b"response.in_progress")
 
     def needs_one_engine(self, field: Field) -> bool:
@@ -322,6 +318,7 @@ class Messages(_NamedEventsApi):
     for_prefill: ClassVar[Mapping[str, object]] = {"max_tokens": 1}
     cached_tokens = ("cache_read_input_tokens",)
     last_events = (b"message_stop", b"error")
+    notable = (b'"message"', b"message_delta", *(name + b"\n" for name in last_events))
     early_events = (b"message_start",)
 
     def needs_one_engine(self, field: Field) -> bool:

@@ -1,5 +1,6 @@
 """The client's end of a stream, which may outlive the attempt that began it."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
@@ -11,6 +12,7 @@ from kvferry.router.api.endpoints import Api
 from kvferry.router.api.errors import ApiError, UpstreamError
 from kvferry.router.request.resume import BaseResumer
 from kvferry.router.upstream.reply import UpstreamReply
+from kvferry.router.upstream.tap import Outlet
 
 _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -30,11 +32,13 @@ class Relay:
         self.request, self.api, self._resumer = request, api, resumer
 
     async def forward(
-        self, reply: UpstreamReply, on_output: Callable[[], None], on_end: Callable[[bool], None]
+        self,
+        reply: UpstreamReply,
+        on_output: Callable[[float], None],
+        on_end: Callable[[bool], None],
     ) -> None:
         """Pass an engine's events on. Before the last, `on_end` hears whether none was an error."""
         api, data, succeeded = self.api, reply.head, True
-        self._on_output = on_output
         try:
             await self._begin(reply)
             while True:
@@ -44,8 +48,9 @@ class Relay:
                 if not data or api.ends_stream(data):
                     break
                 if shown := self._filter(data):
-                    on_output()
+                    on_output(time.monotonic())
                     await self._write(shown)
+                    reply.outlet = reply.outlet or self._outlet(on_output)
                 data = await reply.read_events()
             shown = self._filter(data)
             self.ended = True
@@ -64,15 +69,16 @@ class Relay:
             await self.stream.write_eof(last)
 
     async def _begin(self, reply: UpstreamReply) -> None:
-        if self.stream.prepared:
-            return  # A splice can fail, which it must not do inside a read callback.
-        self.stream.headers.update(reply.headers)
-        await self.stream.prepare(self.request)
-        self._use_fast_path(reply)
+        if not self.stream.prepared:
+            self.stream.headers.update(reply.headers)
+            await self.stream.prepare(self.request)
 
-    def _use_fast_path(self, reply: UpstreamReply) -> None:
-        if self.stream.headers.get("Transfer-Encoding") == "chunked":
-            reply.use_fast_path(self._write_at_once)
+    def _outlet(self, on_output: Callable[[float], None]) -> Outlet | None:
+        transport = self.request.transport
+        if transport is None or self.stream.headers.get("Transfer-Encoding") != "chunked":
+            return None
+        only_records = self._resumer is None or self._resumer.only_records
+        return Outlet(transport, on_output, self._filter, only_records)
 
     async def _write(self, data: bytes, is_last: bool = False) -> None:
         await (self.stream.write_eof(data) if is_last else self.stream.write(data))
@@ -89,15 +95,3 @@ class Relay:
 
     def _filter(self, data: bytes) -> bytes:
         return data if self._resumer is None else self._resumer.filter(data)
-
-    def _write_at_once(self, data: bytes) -> bool:
-        """Spares each event a task switch. A client that lags gets the slow way, which waits."""
-        transport = self.request.transport
-        if transport is None or transport.is_closing() or transport.get_write_buffer_size():
-            return False
-        if not self.request.writer.output_size:  # The headers are still waiting.
-            return False
-        if shown := self._filter(data):
-            self._on_output()
-            transport.write(b"%x\r\n%b\r\n" % (len(shown), shown))
-        return True

@@ -45,6 +45,10 @@ class TryAgain(Exception):
     """The attempt came to nothing, through no fault of an engine."""
 
 
+def _ignore(_: object) -> None:
+    pass
+
+
 @dataclass(slots=True)
 class ClientRequest:
     """A request as it was parsed, before any backend has seen it."""
@@ -62,8 +66,9 @@ class ClientRequest:
         sign = engines[0].info.priority_sign if engines else 1
         headers, highest = dict(self.upstream.headers), self.tenant.highest_priority
         asked = in_body = self.body.integer("priority") if self.body.has("priority") else 0
-        with suppress(KeyError, ValueError):
-            asked = int(headers.pop(_PRIORITY_HEADER))
+        if _PRIORITY_HEADER in headers:
+            with suppress(ValueError):
+                asked = int(headers.pop(_PRIORITY_HEADER))
         self.priority = max(sign * (asked or 0), RETRY_PRIORITY + 1)
         if highest is None:
             return
@@ -116,6 +121,7 @@ class RequestState:
             outcome = await decision
         finally:
             fleet.admission.withdraw(waiter)
+            waiter.on_done = _ignore  # In a cycle, the body would wait for the garbage collector.
             if waiter.lacks or not is_retry:
                 self._record_wait(waiter)
         if isinstance(outcome, ApiError):
@@ -271,8 +277,7 @@ class RequestState:
         if self.fleet.admission.waiters:
             asyncio.get_running_loop().call_soon(self.fleet.advance_queue)
 
-    def _on_output(self) -> None:
-        now_s = time.monotonic()
+    def _on_output(self, now_s: float) -> None:
         if self._last_output_s is not None:
             self._itl.observe(now_s - self._last_output_s)
         self._last_output_s = now_s

@@ -1,8 +1,8 @@
 """Kept HTTP/1.1 connections to the engines, on httptools' parser.
 
 A general client costs a task switch for each request body and each streamed event, which doubles
-the router's time to first token under load. Here a request is one write, and a `tap` can take a
-reply's bytes inside the read callback.
+the router's time to first token under load. Here a request is one write, and a `Tap` can take a
+stream's tokens.
 """
 
 import asyncio
@@ -16,6 +16,9 @@ import httptools
 
 from kvferry.router.api.body import Payload, payload_bytes, payload_parts
 from kvferry.router.api.errors import ConnectionDropped, UpstreamError
+from kvferry.router.api.large_body import LARGE_BYTES
+from kvferry.router.upstream.pump import Pump
+from kvferry.router.upstream.tap import Tap
 from kvferry.router.upstream.timeout import stall_tolerant_timeout
 
 _CONNECT_TIMEOUT_S = 5.0
@@ -31,28 +34,31 @@ _tls = functools.cache(ssl.create_default_context)
 class Connection(asyncio.Protocol):
     """A connection to an engine, for one request at a time. Every failure is an UpstreamError."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, pump: Pump) -> None:
+        self.url, self._pump = url, pump
         self.parts = urlsplit(url)
         self.expiry: asyncio.TimerHandle | None = None
         self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
-        self._failure: UpstreamError | None = None
+        self._failure: Exception | None = None
+        self._tap: Tap | None = None
         self._is_writing = self._is_paused = False
         self._reset()
 
     def _reset(self) -> None:
         self.status = 0
         self.headers: dict[str, str] = {}
-        # Gets what arrives while `read` waits. If it returns True, `read` never sees those bytes.
-        self.tap: Callable[[bytes], bool] | None = None
         self._unread: list[bytes] = []
         self._unread_bytes = self._head_bytes = 0
-        self._complete = self._keep = False
+        self._complete = self._keep = self._is_between_chunks = self._was_tapped = False
 
     @property
     def reusable(self) -> bool:
         return self._keep and self._failure is None and not (self._unread or self._is_writing)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._complete
 
     async def ask(
         self,
@@ -72,10 +78,10 @@ class Connection(asyncio.Protocol):
         else:
             lines += [f"content-length: {payload_bytes(body)}", "", ""]
         head = "\r\n".join(lines).encode(errors="surrogateescape")
-        if isinstance(body, bytes):
-            self._transport.write(head + body)
+        if payload_bytes(body) <= LARGE_BYTES:
+            self._transport.writelines([head, *payload_parts(body)])
         else:
-            await self._write_parts([head, *body])
+            await self._write_parts([head, *payload_parts(body)])
         self._is_writing |= is_open
         while not self.status:
             await self._wait()
@@ -102,16 +108,35 @@ class Connection(asyncio.Protocol):
                 self._transport.write(part[at : at + _WRITE_BYTES])
         self._is_writing = False
 
-    async def read(self) -> bytes:
-        """What has arrived of the body, or at its end nothing."""
+    async def read(self, new_tap: Callable[[], Tap | None] = lambda: None) -> bytes:
+        """What has arrived of the body and no tap has taken, or at its end nothing."""
         while not self._unread and not self._complete:
-            await self._wait()
+            # The parser need not see whole chunks, since they leave it as it was.
+            self._tap = tap = new_tap() if self._is_between_chunks else None
+            # A stream that was not all tokens has to show some first, since each loan has a cost.
+            if tap is not None and not self._was_tapped:
+                self._was_tapped = True
+                tap.lend(self._pump, self._transport, self._reclaim)
+            try:
+                await self._wait()
+            finally:
+                self.remove_tap()
         if self._unread_bytes > _MAX_UNREAD_BYTES and self._failure is None:
             self._transport.resume_reading()
         data, self._unread, self._unread_bytes = b"".join(self._unread), [], 0
         return data
 
+    def remove_tap(self) -> None:
+        """When it returns, all that the tap has taken is on record."""
+        self._reclaim()
+        self._tap = None
+
+    def _reclaim(self) -> None:
+        if self._tap is not None and (unread := self._tap.reclaim()):
+            self._parse(unread)
+
     def close(self) -> None:
+        self.remove_tap()
         self._transport.abort()
 
     async def _wait(self) -> None:
@@ -124,7 +149,7 @@ class Connection(asyncio.Protocol):
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def _fail(self, failure: UpstreamError) -> None:
+    def _fail(self, failure: Exception) -> None:
         self._failure = self._failure or failure
         self.close()
         self._wake()
@@ -142,6 +167,20 @@ class Connection(asyncio.Protocol):
         self._wake()
 
     def data_received(self, data: bytes) -> None:
+        # A waiter that is done has been woken or cancelled, and its task has yet to run.
+        tap = self._tap if self._waiter and not self._waiter.done() else None
+        try:
+            is_taken = tap is not None and tap.take(data)
+        except Exception as error:
+            self._fail(error)
+            return
+        if tap is not None and is_taken:
+            tap.lend(self._pump, self._transport, self._reclaim)
+        else:
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
+        self._is_between_chunks = False
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -151,18 +190,11 @@ class Connection(asyncio.Protocol):
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self._fail(UpstreamError(f"its headers are longer than {_MAX_HEAD_BYTES} bytes"))
-        elif not self._tapped():
-            if self._unread_bytes > _MAX_UNREAD_BYTES:
-                self._transport.pause_reading()
-            self._wake()
-
-    def _tapped(self) -> bool:
-        if self.tap is None or self._complete or self._waiter is None or self._waiter.done():
-            return False
-        if self._unread and not self.tap(b"".join(self._unread)):
-            return False
-        self._unread, self._unread_bytes = [], 0
-        return True
+            return
+        self._is_between_chunks &= data.endswith(b"\n")  # Else the next one's size has begun.
+        if self._unread_bytes > _MAX_UNREAD_BYTES:
+            self._transport.pause_reading()
+        self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
         how = repr(error) if error else "with no error"
@@ -187,6 +219,12 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         self.status = self._parser.get_status_code()
 
+    def on_chunk_header(self) -> None:
+        self._is_between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._is_between_chunks = True
+
     def on_body(self, data: bytes) -> None:
         self._unread.append(data)
         self._unread_bytes += len(data)
@@ -200,6 +238,7 @@ class Connections:
 
     def __init__(self) -> None:
         self._idle: dict[str, list[Connection]] = {}
+        self._pump = Pump()
 
     async def take(self, url: str) -> Connection:
         """Raises OSError if the engine cannot be reached."""
@@ -207,7 +246,7 @@ class Connections:
             self._forget(connection := idle[-1])
             if connection.reusable:
                 return connection
-        connection = Connection(url)
+        connection = Connection(url, self._pump)
         parts, secure = connection.parts, connection.parts.scheme == "https"
         async with stall_tolerant_timeout(_CONNECT_TIMEOUT_S):
             await asyncio.get_running_loop().create_connection(
@@ -220,7 +259,6 @@ class Connections:
 
     def give_back(self, connection: Connection) -> None:
         """One whose reply was not read to its end is closed, which makes the engine drop it."""
-        connection.tap = None
         if not connection.reusable:
             connection.close()
             return
@@ -229,6 +267,7 @@ class Connections:
         connection.expiry = loop.call_later(_KEEP_ALIVE_S, self._retire, connection)
 
     def close(self) -> None:
+        self._pump.close()
         for connection in [one for idle in self._idle.values() for one in idle]:
             self._retire(connection)
 

@@ -12,6 +12,7 @@ from kvferry.router.api.endpoints import Api, Opening
 from kvferry.router.api.errors import BUSY_STATUSES, EngineAborted, EngineBusy, UpstreamError
 from kvferry.router.api.usage import UsageCounts
 from kvferry.router.upstream.connections import Connection
+from kvferry.router.upstream.tap import Outlet, Tap
 
 _STREAM_END_S = 0.1
 _MAX_HELD_BYTES = 256 << 20
@@ -41,6 +42,7 @@ class UpstreamReply:
         self._splitter = sse.EventSplitter(_MAX_HELD_BYTES)
         self._counts: UsageCounts | None = None
         self._has_finish = False
+        self.outlet: Outlet | None = None  # For the tokens that come while a read waits.
 
     def _set_head(self, status: int, given: Mapping[str, str]) -> None:
         self.status = status
@@ -103,7 +105,7 @@ class UpstreamReply:
         return b""
 
     async def _read_whole_events(self) -> bytes:
-        while data := await self._read():
+        while data := await self._read(self._offer_tap):
             if whole := self._splitter.feed(data):
                 return whole
         return b""
@@ -119,23 +121,20 @@ class UpstreamReply:
 
     async def read_end(self) -> None:
         """HTTP's own end comes last, and only a connection that has seen it can be used again."""
+        if self._connection.is_complete:
+            return
         with suppress(UpstreamError, TimeoutError):
             async with asyncio.timeout(_STREAM_END_S):
                 await self._read()
 
-    def use_fast_path(self, write: Callable[[bytes], bool]) -> None:
-        """While `read_events` waits, offer `write` the whole events that need no further look."""
-        api, splitter = self._api, self._splitter
+    def _offer_tap(self) -> Tap | None:
+        if self.outlet is None or self._splitter.holds_back:
+            return None
+        marks = self._api.notable + ((self._counts.mark,) if self._counts else ())
+        return self._new_tap(self.outlet, marks)
 
-        def tap(data: bytes) -> bool:
-            if splitter.holds_back or not data.endswith(sse.END) or api.is_notable(data):
-                return False
-            return self._tap(write, data)
-
-        self._connection.tap = tap
-
-    def _tap(self, write: Callable[[bytes], bool], data: bytes) -> bool:
-        return write(self._counts.put_into(data) if self._counts else data)
+    def _new_tap(self, outlet: Outlet, marks: tuple[bytes, ...]) -> Tap | None:
+        return Tap(outlet, marks)
 
 
 def _hold(held: bytearray, more: bytes) -> None:

@@ -5,6 +5,7 @@ A choice that fails is retried or resumed alone. One that cannot be ends them al
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -22,7 +23,6 @@ from kvferry.router.request.relay import Relay
 from kvferry.router.request.resume import BaseResumer, chunks
 from kvferry.router.request.state import ClientRequest
 from kvferry.router.telemetry.request_log import RequestRecord
-from kvferry.router.upstream.reply import UpstreamReply
 
 MAX_AT_ONCE = 256  # Each holds a connection to each of two engines.
 
@@ -48,8 +48,8 @@ class _ChoiceRelay(Relay):
         if error is not None:
             raise error
 
-    def _use_fast_path(self, reply: UpstreamReply) -> None:
-        pass
+    def _outlet(self, on_output: Callable[[float], None]) -> None:
+        return None
 
     async def _write(self, data: bytes, is_last: bool = False) -> None:
         if self.api.has_error(data):

@@ -22,6 +22,7 @@ _NOT_FOR_PREFILL = (
     *("logprobs", "top_logprobs", "logprob_token_ids", "return_token_ids"),
 )
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_params = msgspec.json.Decoder(dict[str, object] | None).decode
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class PrefillResult:
         try:
             fields = _decode_fields(reply)
             params = fields.get(TRANSFER_PARAMS, Raw(b"null"))
-            values = msgspec.json.decode(params, type=dict[str, object] | None)
+            values = _decode_params(params)
         except (ValueError, RecursionError) as error:
             raise UpstreamError(f"its reply is malformed: {error}") from None
         if not values:
@@ -48,6 +49,8 @@ class PrefillResult:
 
     def counted_as(self, first: Self) -> Self:
         """A retry finds the cache that the first attempt left, which saved the client nothing."""
+        if first is self:
+            return self
         cached = {name: value for name, value in first.params.items() if name == _CACHED}
         return replace(self, params={**self.params, **cached}, usage=first.usage)
 

@@ -19,7 +19,6 @@ from aiohttp import web
 from kvferry.protocol.journal import LastBlock
 from kvferry.router.api.errors import EngineBusy, RouterExhausted, UpstreamError
 from kvferry.router.health.engine import Engine
-from kvferry.router.health.state import Health
 from kvferry.router.request.journal.reply import JournaledRequest
 from kvferry.router.request.state import AttemptFailed, RequestState
 from kvferry.router.scheduling.scheduler import Query
@@ -49,12 +48,13 @@ class Migration:
         self.source = source
         self._request, self._running, self._run_on_target = request, running, run
         self._was_decode = source.role == "decode"
-        self._steady_health: Health | None = None
         self._move: asyncio.Task[web.StreamResponse] | None = None
         self._has_moved = False
 
     async def follow(self, answer: Awaitable[web.StreamResponse]) -> web.StreamResponse:
         """The result of `answer`, which runs on the source, or of what has taken its place."""
+        self.source.watchers.add(self._on_source_changed)
+        self._on_source_changed()
         try:
             try:
                 async with asyncio.timeout(None) as self._on_source:
@@ -65,15 +65,12 @@ class Migration:
             assert self._move is not None
             return await self._move
         finally:
+            self.source.watchers.discard(self._on_source_changed)
             if self._move is not None:
                 self._move.cancel()
 
     def start_if_due(self) -> None:
-        """Called for each token, so the usual case is settled first."""
-        if self.source.health is self._steady_health and self.source.role == "decode":
-            return
-        if self.source.health.takes_requests:
-            self._steady_health = self.source.health
+        """Called for each output, but for those that a tap takes while no move is due."""
         if self._move is None and self._is_due:
             self._move = asyncio.create_task(self._keep_trying())
 
@@ -82,7 +79,7 @@ class Migration:
             await self._let_block_fill(last)
         if not self._can_move:
             return False
-        self._running.flows.clear()
+        self._running.pause()
         self._allow(CUTOVER_S, with_prefill=not self._target.caches)
         return True
 
@@ -92,6 +89,10 @@ class Migration:
         self._on_source.reschedule(0)
         self._request.fleet.move_slots.release()
         self._request.on_moved(self._target)
+
+    def _on_source_changed(self) -> None:
+        if self._is_leaving and not self._running.is_followed:
+            self._running.follow_closely()
 
     async def _let_block_fill(self, last: LastBlock) -> None:
         """The client waits while the target computes the last block, but a full one is fetched."""
@@ -112,8 +113,10 @@ class Migration:
 
     @property
     def _is_due(self) -> bool:
-        if not self._can_move:
-            return False
+        return self._is_leaving and self._can_move
+
+    @property
+    def _is_leaving(self) -> bool:
         source = self.source
         has_changed_role = self._was_decode and source.role != "decode"
         return source.moves_requests or source.health.is_stopping or has_changed_role

@@ -198,7 +198,10 @@ class VllmRunner(AttemptRunner):
 
         running.on_output = on_output
         decode = _Decode(engine, hinted, prefill, early, running)
-        return await migration.follow(self._answer(decode, body, sent))
+        try:
+            return await migration.follow(self._answer(decode, body, sent))
+        finally:  # In a cycle, the body and the journal would wait for the garbage collector.
+            running.on_output = lambda: None
 
     def _move(self, target: Engine, move: Migration) -> Awaitable[web.StreamResponse]:
         assert self._journal is not None

@@ -63,6 +63,10 @@ class Journal(BaseResumer):
     def is_spliced(self) -> bool:
         return self.was_replayed
 
+    @property
+    def only_records(self) -> bool:
+        return True
+
     def add_entries(self, entries: bytes) -> None:
         if self._is_dropped:
             return

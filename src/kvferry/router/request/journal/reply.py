@@ -19,6 +19,7 @@ from kvferry.router.request.journal.splice import EventSplice
 from kvferry.router.request.resume.base import Diverged
 from kvferry.router.upstream.connections import Connection
 from kvferry.router.upstream.reply import UpstreamReply, UpstreamRequest
+from kvferry.router.upstream.tap import Outlet, Tap
 
 _MARKS = (wire.ENTRY, wire.READY, wire.FAILED, wire.REPLY)
 _BLOCK = re.compile(rb"^((?:%b).*\n\n)" % b"|".join(map(re.escape, _MARKS)), re.MULTILINE)
@@ -44,6 +45,22 @@ class JournaledRequest:
         self.flows = asyncio.Event()  # While it is clear, the reply is not read.
         self.flows.set()
         self.sent_bytes = journal.entries.size_bytes
+        self.is_followed = False
+        self._connection: Connection | None = None
+
+    def follow_closely(self) -> None:
+        """From now on, each output is in the journal and calls `on_output` as soon as it comes."""
+        self._remove_tap()
+        self.is_followed = True
+
+    def pause(self) -> None:
+        """Add nothing to the journal until `flows` is set again."""
+        self.flows.clear()
+        self._remove_tap()
+
+    def _remove_tap(self) -> None:
+        if self._connection is not None:
+            self._connection.remove_tap()
 
     def wrap(self, upstream: UpstreamRequest, body: Payload) -> tuple[UpstreamRequest, Payload]:
         headers = {**upstream.headers, wire.HEADER: str(payload_bytes(body))}
@@ -55,6 +72,7 @@ class JournaledRequest:
         return upstream, [*payload_parts(body), entries]
 
     def _new_reply(self, connection: Connection, api: Api) -> UpstreamReply:
+        self._connection = connection
         return JournaledReply(connection, api, self)
 
 
@@ -106,16 +124,20 @@ class JournaledReply(UpstreamReply):
         if request.source and await request.source.on_target_ready(wire.decode_ready(ready)):
             self._connection.end_body(self._journal.entries.read(request.sent_bytes))
 
-    def _tap(self, write: Callable[[bytes], bool], data: bytes) -> bool:
-        """Takes only what nearly all reads are: one entry, and the events that it has caused."""
-        entry, _, events = data.partition(wire.END)
-        if self._splice is not None or not (self._request.flows.is_set() and _is_entry(entry)):
-            return False
-        if events.startswith(b":") or b"\n:" in events or not super()._tap(write, events):
-            return False
-        self._journal.add_entries(entry + wire.END)
-        self._request.on_output()
-        return True
+    def _new_tap(self, outlet: Outlet, marks: tuple[bytes, ...]) -> Tap | None:
+        if not self._request.flows.is_set():
+            return None
+        if (splice := self._splice) is not None:
+            record = outlet.filter
+            outlet = outlet._replace(filter=lambda events: record(splice.renamed(events)))
+        if splice is not None or self._request.is_followed:
+            outlet = outlet._replace(may_lend=False)
+        return Tap(outlet, marks, self._on_tapped)
+
+    def _on_tapped(self, entries: bytes) -> None:
+        self._journal.add_entries(entries)
+        if self._request.is_followed:
+            self._request.on_output()
 
     def _sift(self, data: bytes) -> bytes:
         parts = _BLOCK.split(data)

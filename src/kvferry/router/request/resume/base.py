@@ -17,6 +17,11 @@ class BaseResumer(ABC):
     def is_spliced(self) -> bool:
         """Whether the present attempt continues an earlier one."""
 
+    @property
+    def only_records(self) -> bool:
+        """Whether `filter` returns tokens as they are, in the present attempt."""
+        return False
+
     @abstractmethod
     def filter(self, data: bytes) -> bytes:
         """Turn an engine's whole events into the client's, which must then be written."""

@@ -39,6 +39,10 @@ class Resumer(BaseResumer):
     def is_spliced(self) -> bool:
         return self._splice is not None
 
+    @property
+    def only_records(self) -> bool:
+        return self._ids_shown and self._splice is None
+
     def filter(self, data: bytes) -> bytes:
         if self._splice is not None:
             data = self._splice.feed(data)
