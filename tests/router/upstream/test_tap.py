@@ -13,10 +13,11 @@ import pytest
 import uvloop
 
 from kvferry.protocol import journal
+from kvferry.router.request.relay import Relay
 from kvferry.router.request.state import RequestState
 from kvferry.router.upstream import pump
 from tests.router.request.journal.test_moves import JournalRig, counted, text_of
-from tests.router.stubs import COMPLETIONS, END, TOKEN, Rig, answer, until
+from tests.router.stubs import COMPLETIONS, END, TOKEN, Rig, answer, drop, stream, until
 
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _ENTRY = journal.encode(journal.Entry(0, [journal.Delta(0, "hi", [1])], 0, 0))
@@ -174,6 +175,20 @@ def test_a_hang_up_ends_the_loan_and_the_engines_request(run):
         assert all(one.raddr != address for one in psutil.Process().net_connections())
 
     run(scenario)
+
+
+async def test_a_connection_that_closed_while_the_request_was_busy_is_not_lent(rig, monkeypatch):
+    begin = Relay._begin
+
+    async def begin_late(relay, reply):
+        await until(lambda: reply._connection._failure)
+        await begin(relay, reply)
+
+    monkeypatch.setattr(Relay, "_begin", begin_late)
+    await rig.start(resume=False)
+    rig.decode.script.append(stream(TOKEN, drop))
+    status, body = await rig.ask(stream=True)
+    assert status == 200 and body.startswith(TOKEN) and b"stream_cut" in body
 
 
 async def test_a_resume_has_all_that_the_pump_relayed():

@@ -51,7 +51,7 @@ class Tap:
 
     def lend(self, pump: Pump, engine: Transport, on_stopped: Callable[[], None]) -> None:
         """`on_stopped` must call `reclaim`."""
-        if not self._may_lend or self._client_lags():
+        if not self._may_lend or engine.is_closing() or self._client_lags():
             return
         source, target = _descriptor(engine), _descriptor(self._client)
         if source is None or target is None:
