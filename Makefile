@@ -112,6 +112,7 @@ bench: setup $(DONE)/dev $(DONE)/transports $(DONE)/sglang-bench $(DONE)/smg
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.device --device cpu
 	$(BIN)/python -m benchmarks.router
+	$(BIN)/python -m benchmarks.router.workers
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.migration

@@ -66,7 +66,7 @@ async def test_a_dead_workers_share_comes_back_and_the_other_goes_on(rig):
     assert len(rig.workers) == 2 and other in rig.workers and victim not in rig.workers
 
 
-@pytest.mark.slow
+@pytest.mark.long
 async def test_a_frozen_worker_is_passed_over_and_then_replaced(rig, monkeypatch):
     await rig.start()
     await rig.status()  # This connection goes to the first worker.

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import random
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -14,11 +14,11 @@ from kvferry.router import Tenant, admin
 from kvferry.router.api.large_body import LARGE_BYTES
 from kvferry.router.scheduling.budget import BURST
 from kvferry.router.workers.budget import SharedRetryBudget
+from tests.router import test_limits
 from tests.router.health.cores import KEY
 from tests.router.request.journal.test_moves import JournalRig, counted, text_of
 from tests.router.sglang_stubs import SglangRig
-from tests.router.stubs import END, TOKEN, answer, hang, until
-from tests.router.test_limits import post
+from tests.router.stubs import END, ROLE, TOKEN, answer, hang, until
 from tests.router.workers.rig import WithWorkers, WorkersRig
 
 ONE_AT_A_TIME = Occupancy(10**6, 0, 0, 0, 1, 2048)
@@ -87,12 +87,39 @@ async def test_a_large_body_waits_for_room_that_another_worker_frees(rig):
     size, bodies = 2 * LARGE_BYTES, lambda: rig.router.gate.bodies
     await rig.start(max_body_bytes=size + 100, max_buffered_bytes=2 * size)
     (first,) = await rig.hold(1, prompt="a" * size)
-    second = asyncio.create_task(post(rig, size, chunked=True))
+    second = asyncio.create_task(test_limits.post(rig, size, chunked=True))
     await until(lambda: bodies().line.locked())
     assert rig.spread == [1, 1] and rig.decode.active == 1
     rig.finish.set()
     assert [status for status, _ in await asyncio.gather(first, second)] == [200, 200]
     await until(lambda: bodies().used_bytes == bodies().large_bytes == 0)
+
+
+@pytest.mark.long
+async def test_connections_are_limited_for_all_workers(rig, monkeypatch):
+    await test_limits.test_idle_connections_make_way_and_a_stream_does_not(rig, monkeypatch)
+
+
+@pytest.mark.slow
+async def test_clients_that_hang_up_at_any_point_leave_nothing_held(rig):
+    async def client(rng):
+        for _ in range(30):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(rng.expovariate(30)):
+                    await rig.ask(stream=True)
+
+    await rig.start()
+    await rig.heard_core(rig.decode, occupancy=Occupancy(10**6, 0, 0, 0, 4, 2048))
+    await asyncio.gather(*(client(random.Random(seed)) for seed in range(16)))
+    metrics, admission = await rig.metrics(), rig.router._fleet.admission
+    assert metrics["requests_total", "/v1/completions", "499"]
+    await until(lambda: not rig.router._telemetry.in_flight)
+    assert not (
+        admission.waiters or rig.router.gate.bodies.used_bytes or admission._running.total()
+    )
+    loads = [engine.load for engine in rig.pool.engines]
+    assert {(one.seqs, one.sent_seqs, one.work, len(one.open)) for one in loads} == {(0, 0, 0, 0)}
+    assert await rig.ask(stream=True) == (200, ROLE + TOKEN + END)
 
 
 @pytest.mark.slow

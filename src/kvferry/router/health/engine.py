@@ -77,7 +77,7 @@ class Engine:
     """One engine's HTTP server in one role. `report` writes `health`; `update` writes `info`."""
 
     def __init__(self, url: str, role: Role) -> None:
-        self.on_write: Callable[[Engine], None] = lambda _: None  # Any of its fields was set.
+        self.on_write: Callable[[Engine], None] = lambda _: None  # A field has a new value.
         self.on_change: Callable[[], None] = lambda: None  # It may now get other requests.
         self.watchers: set[Callable[[], None]] = set()  # Of its health, orders and role.
         self.on_fault: Callable[[Engine, str], None] = lambda *_: None
@@ -92,7 +92,8 @@ class Engine:
     def __setattr__(self, name: str, value: object) -> None:
         before = getattr(self, name, None)
         super().__setattr__(name, value)
-        self.on_write(self)
+        if before is not value:
+            self.on_write(self)
         if name in ("role", "listed") and before != value:
             self.on_change()
         if name in ("health", "orders", "role") and before != value:

@@ -45,8 +45,7 @@ class Pool:
         self._members[source] = {(base_url(url), role) for url, role in members.items()}
         wanted = set().union(*self._members.values())
         for engine in self.engines:
-            if engine.listed != (engine.key in wanted):
-                engine.listed = not engine.listed
+            engine.listed = engine.key in wanted
         for key in sorted(wanted - {engine.key for engine in self.engines}):
             self.add(engine := Engine(*key))
             logger.info("%s has joined", engine)

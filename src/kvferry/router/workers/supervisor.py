@@ -267,6 +267,8 @@ class Supervisor:
             self._start(worker.number)
 
     def _fail(self, reason: str) -> None:
+        if self._is_serving:  # The drain may take long.
+            logger.error("%s, so the router stops", reason)
         self._failure = self._failure or reason
         self._stop_router()
 
