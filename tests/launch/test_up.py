@@ -9,6 +9,7 @@ import socket
 import sys
 
 import httpx
+import psutil
 import pytest
 import uvloop
 
@@ -18,6 +19,7 @@ from kvferry.launch.engines.vllm import plan_engines
 from kvferry.launch.machine import Machine
 from kvferry.transport import rdma
 from tests.launch.command import Command
+from tests.router.workers.rig import workers_of
 from tests.support.waiting import wait_until
 
 
@@ -42,6 +44,17 @@ def test_a_signal_stops_the_engines_gently_and_leaves_nothing(up, fake_vllm, tmp
     assert command.family() == []
     assert logs(tmp_path).count("got SIGTERM") == 2
     assert "Traceback" not in command.output
+
+
+@pytest.mark.slow
+def test_the_router_can_have_workers(up, fake_vllm):
+    command = up("--router-workers", 2, env=fake_vllm)
+    command.wait_serving()
+    assert len(workers_of(psutil.Process(command.process.pid))) == 2
+    assert [engine["state"] for engine in command.engines()] == ["ready"] * 2
+    os.killpg(command.process.pid, signal.SIGINT)
+    assert command.wait_exit() == 0
+    assert command.family() == [] and "Traceback" not in command.output
 
 
 def test_a_second_ctrl_c_kills_engines_that_will_not_stop(up, fake_vllm, tmp_path):
