@@ -7,7 +7,7 @@
 #define POLYNOMIAL 0x82F63B78u /* bit-reversed, like every value here: bit 31 is x^0 */
 #define LANE_BYTES 1344 /* three lanes fill most of a 4 KiB page */
 #define LINE_BYTES 64
-#define AHEAD_BYTES 4096
+#define AHEAD_BYTES 8192
 #define INLINE static inline __attribute__((always_inline))
 
 typedef enum { SUM, COPY, STREAM } Mode;
@@ -35,9 +35,10 @@ static uint32_t times_x_to(uint32_t value, size_t power) {
         return kernel(state, input, target, STREAM);                                           \
     }
 
+/* Into the second-level cache, which can have more misses under way than the first. */
 INLINE void prefetch_ahead(Input input, size_t at) {
     at += input.size < AHEAD_BYTES ? input.size : AHEAD_BYTES;
-    __builtin_prefetch(at < input.size ? input.bytes + at : input.next + (at - input.size));
+    __builtin_prefetch(at < input.size ? input.bytes + at : input.next + (at - input.size), 0, 2);
 }
 
 INLINE uint32_t table(uint32_t state, Input input, uint8_t *target, Mode mode) {

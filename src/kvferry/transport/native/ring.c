@@ -1,7 +1,11 @@
 /* A byte stream through a small shared ring: one writer, one reader, each summing as it copies.
  *
- * The ring stays in the CPU's caches, so main memory is read once and written once. An end that
- * must wait spins for a moment and then sleeps on a futex; the socket tells it if the peer died. */
+ * Between cores that share a cache the ring stays in it, so main memory is read once and written
+ * once. Between others, taking its lines back from the reader can be several times slower than
+ * writing past the caches. Threads move, so the writer keeps timing both ways.
+ *
+ * An end that must wait spins for a moment and then sleeps on a futex; the socket tells it if the
+ * peer died. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <linux/futex.h>
@@ -14,6 +18,7 @@
 #include "wire.h"
 
 #define STEP_BYTES (64 * 1024) /* how often an end tells the other of its progress */
+#define TRIAL_EVERY 16 /* steps, of which the writer makes one the slower way */
 #define NAP_NS 10000000 /* how soon a sleeper notices a stop or a dead peer */
 
 /* One for each end, in a cache line of its own. Positions count bytes and wrap at 2^32. */
@@ -22,6 +27,24 @@ typedef struct {
     int32_t cpu;      /* where this end ran last */
     uint32_t watched; /* the other end sleeps until position changes */
 } Mark;
+
+/* The writer's own record, after the two marks. Index 1 is for writing past the caches. */
+typedef struct {
+    uint32_t steps;
+    uint32_t step_ns[2]; /* a moving average */
+} Timing;
+
+static bool should_stream(const Timing *timing) {
+    bool is_faster = timing->step_ns[1] < timing->step_ns[0];
+    return timing->steps % TRIAL_EVERY == TRIAL_EVERY - 1 ? !is_faster : is_faster;
+}
+
+static void record_step(Timing *timing, bool streamed, int64_t took_ns) {
+    int64_t usual_ns = timing->step_ns[streamed] ? timing->step_ns[streamed] : took_ns;
+    if (took_ns > 2 * usual_ns) took_ns = 2 * usual_ns; /* The thread may have been preempted. */
+    timing->step_ns[streamed] = (uint32_t)((3 * usual_ns + took_ns) / 4);
+    timing->steps++;
+}
 
 static uint32_t position_of(const Mark *mark) {
     return __atomic_load_n(&mark->position, __ATOMIC_SEQ_CST);
@@ -70,16 +93,16 @@ static int wait_for_change(const Wire *wire, Mark *mark, uint32_t seen, const Fl
 
 /* Copies up to size bytes between the plan and one stretch of the ring. Returns how many. */
 static size_t copy(uint8_t *stretch, size_t size, Cursor *cursor, Flow *flow, bool summed,
-                   bool sending) {
+                   bool sending, bool streaming) {
+    uint32_t (*kernel)(uint32_t, Input, uint8_t *) = streaming ? crc32c->stream : crc32c->copy;
     size_t done = 0;
     while (done < size && !cursor_done(cursor)) {
         size_t run = cursor_run(cursor, size - done);
         uint8_t *piece = cursor_address(cursor), *slot = stretch + done;
         if (summed) {
             uint32_t state = flow_state(flow, cursor);
-            const Input arrived = {slot, run, slot + run};
-            if (sending) state = crc32c->copy(state, cursor_input(cursor, run), slot);
-            else state = (flow->warm ? crc32c->copy : crc32c->stream)(state, arrived, piece);
+            if (sending) state = kernel(state, cursor_input(cursor, run), slot);
+            else state = kernel(state, (Input){slot, run, slot + run}, piece);
             flow_advance(flow, cursor, run, state);
         } else {
             memcpy(sending ? slot : piece, sending ? piece : slot, run);
@@ -87,6 +110,18 @@ static size_t copy(uint8_t *stretch, size_t size, Cursor *cursor, Flow *flow, bo
         }
         done += run;
     }
+    return done;
+}
+
+static size_t write_step(const Wire *wire, uint8_t *stretch, size_t size, Cursor *cursor,
+                         Flow *flow, bool summed) {
+    Timing *timing = (Timing *)((Mark *)wire->ring + 2);
+    bool streaming = should_stream(timing);
+    int64_t start_ns = now_ns();
+    size_t done = copy(stretch, size, cursor, flow, summed, true, streaming);
+    crc32c_flush();
+    if (done >= STEP_BYTES / 2)
+        record_step(timing, streaming, (now_ns() - start_ns) * STEP_BYTES / (int64_t)done);
     return done;
 }
 
@@ -109,7 +144,8 @@ static int move(const Wire *wire, Cursor *cursor, Flow *flow, bool summed, bool 
         }
         size_t size = smaller(smaller(available, STEP_BYTES), capacity - offset);
         uint8_t *stretch = wire->ring + RING_HEADER_BYTES + offset;
-        position += (uint32_t)copy(stretch, size, cursor, flow, summed, sending);
+        if (sending) position += (uint32_t)write_step(wire, stretch, size, cursor, flow, summed);
+        else position += (uint32_t)copy(stretch, size, cursor, flow, summed, false, !flow->warm);
         publish(mine, position);
     }
     return 0;
