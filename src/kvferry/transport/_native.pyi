@@ -10,11 +10,20 @@ def send(
     flow: Any,
     stall_ms: int,
     seal: bool,
+    taken: bytes,
     head: bytes,
     /,
 ) -> tuple[int, int]: ...
 def receive(
-    socket: int, ring: Any, spans: Any, blocks: Any, flow: Any, stall_ms: int, seal: bool, /
+    socket: int,
+    ring: Any,
+    spans: Any,
+    blocks: Any,
+    flow: Any,
+    stall_ms: int,
+    seal: bool,
+    taken: bytes = ...,
+    /,
 ) -> tuple[int, int]: ...
 def walk(spans: Any, blocks: Any, flow: Any, copy: int, packed: int, /) -> object: ...
 def crc32c(

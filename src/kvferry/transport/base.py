@@ -42,7 +42,7 @@ class Flow:
         self.words[_STOP] = 1
 
     def keep_warm(self) -> None:
-        """The target is a staging buffer, which is read again at once."""
+        """The plans are over staging buffers, which are used again at once."""
         self.words[_WARM] = 1
 
     @property

@@ -18,8 +18,8 @@ class Tcp(Transport):
         return 100
 
     def dial(self, sock: socket.socket, ask: Ask) -> Wire:
-        ask({})
-        return StreamWire(sock)
+        ask({"takes_lent": True})
+        return StreamWire(sock, lends=True)
 
     def accept(self, sock: socket.socket, details: Details, answer: Answer) -> Wire:
         if sock.getpeername()[0] == sock.getsockname()[0]:
@@ -27,4 +27,4 @@ class Tcp(Transport):
             with contextlib.suppress(OSError):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         answer({})
-        return StreamWire(sock)
+        return StreamWire(sock, lends=details.get("takes_lent") is True)

@@ -14,13 +14,15 @@ typedef struct {
     const uint8_t *next;
 } Input;
 
+typedef uint32_t (*Copier)(uint32_t state, Input input, uint8_t *target);
+
 typedef struct {
     const char *name;
     bool (*usable)(void);
     uint32_t (*sum)(uint32_t state, Input input);
-    uint32_t (*copy)(uint32_t state, Input input, uint8_t *target);
+    Copier copy;
     /* Like copy, but past the CPU's caches where it can. Call crc32c_flush before publishing. */
-    uint32_t (*stream)(uint32_t state, Input input, uint8_t *target);
+    Copier stream;
 } Crc32c;
 
 /* Every kernel in this build, fastest first, ended by one without a name. */

@@ -16,11 +16,19 @@ typedef struct {
 } Seal;
 
 static const char SEAL_MARK[8] = "KVF-HELD";
+static const char LENT_MARK[8] = "KVF-LENT"; /* The seal follows when `taken` has been sent. */
+
+/* Lending saves a copy, but costs a round trip, and some work for each page. */
+#define MIN_LENT_BYTES (1 << 20)
+#define MIN_LENT_RUN_BYTES 4096
+#define MAX_TAKEN_BYTES 256
+#define WALK_STEP_BYTES (1 << 20) /* how often a walk looks at the stop flag */
 
 typedef int (*Move)(const Wire *, Cursor *, Flow *, bool);
 
 typedef struct {
     Py_buffer ring, spans, blocks, flow, head;
+    Py_buffer taken; /* the receiver's answer to lent pieces; empty if none may be lent */
     int seal, copy;
     unsigned long long packed; /* the address of a buffer that has the pieces side by side */
     Wire wire;
@@ -34,11 +42,34 @@ static int move_framing(Move move, const Call *call, void *bytes, size_t size) {
     return move(&call->wire, &cursor, call->flow.buf, false);
 }
 
+static bool is_worth_lending(Cursor cursor) {
+    int64_t size = 0, runs = 0;
+    for (const Span *span = cursor.span; span < cursor.end; span++) {
+        int64_t count = (cursor.blocks[span->group + 1] - cursor.blocks[span->group]) * span->runs;
+        runs += count;
+        size += count * span->run_bytes;
+    }
+    return size >= MIN_LENT_BYTES && size >= runs * MIN_LENT_RUN_BYTES;
+}
+
+/* Returns when the receiver has said that it has every byte, so that none is still to be read. */
+static int lend(Call *call) {
+    Seal lent = {0};
+    memcpy(lent.mark, LENT_MARK, sizeof LENT_MARK);
+    char answer[MAX_TAKEN_BYTES];
+    size_t size = (size_t)call->taken.len;
+    int error = socket_lend(&call->wire, &call->cursor, call->flow.buf);
+    if (!error) error = move_framing(socket_send, call, &lent, sizeof lent);
+    if (!error) error = move_framing(socket_receive, call, answer, size);
+    return error ? error : memcmp(answer, call->taken.buf, size) ? EPROTO : 0;
+}
+
 static int run_send(Call *call, Seal *seal) {
     Move move = call->wire.ring ? ring_send : socket_send;
     Flow *flow = call->flow.buf;
+    bool lends = call->taken.len && call->seal && !flow->warm && is_worth_lending(call->cursor);
     int error = move_framing(socket_send, call, call->head.buf, (size_t)call->head.len);
-    if (!error) error = move(&call->wire, &call->cursor, flow, true);
+    if (!error) error = lends ? lend(call) : move(&call->wire, &call->cursor, flow, true);
     if (error || !call->seal) return error;
     /* Every move first looks at the stop flag. So the seal leaves only if the offer was still held
      * after the last byte had been read. */
@@ -53,27 +84,26 @@ static int run_receive(Call *call, Seal *seal) {
     int error = move(&call->wire, &call->cursor, call->flow.buf, true);
     if (error || !call->seal) return error;
     error = move_framing(move, call, seal, sizeof *seal);
+    if (!error && call->taken.len && !memcmp(seal->mark, LENT_MARK, sizeof LENT_MARK)) {
+        error = move_framing(socket_send, call, call->taken.buf, (size_t)call->taken.len);
+        if (!error) error = move_framing(move, call, seal, sizeof *seal);
+    }
     return error ? error : memcmp(seal->mark, SEAL_MARK, sizeof SEAL_MARK) ? EPROTO : 0;
 }
 
-enum { COPY_NONE, COPY_GATHER, COPY_SCATTER }; /* Mirrors transport/sums/base.py. */
+enum { COPY_NONE, COPY_GATHER, COPY_SCATTER }; /* Mirrors transport/checksums/__init__.py. */
 
 static int run_walk(Call *call, Seal *Py_UNUSED(seal)) {
     Flow *flow = call->flow.buf;
     Cursor *cursor = &call->cursor;
     uint8_t *packed = (uint8_t *)(uintptr_t)call->packed;
     while (!cursor_done(cursor) && !flow_stopped(flow)) {
-        size_t size = cursor_run(cursor, SIZE_MAX);
-        uint32_t state = flow_state(flow, cursor);
         if (call->copy == COPY_SCATTER)
-            state = crc32c->stream(state, (Input){packed, size, packed + size},
-                                   cursor_address(cursor));
+            packed += flow_scatter(flow, cursor, packed, WALK_STEP_BYTES, crc32c->stream);
         else if (call->copy == COPY_GATHER)
-            state = crc32c->copy(state, cursor_input(cursor, size), packed);
+            packed += flow_gather(flow, cursor, packed, WALK_STEP_BYTES, crc32c->copy);
         else
-            state = crc32c->sum(state, cursor_input(cursor, size));
-        flow_advance(flow, cursor, size, state);
-        if (call->copy != COPY_NONE) packed += size;
+            flow_sum(flow, cursor, WALK_STEP_BYTES);
     }
     crc32c_flush();
     return cursor_done(cursor) ? 0 : ECANCELED;
@@ -85,6 +115,8 @@ static const char *prepare(Call *call) {
         return "a ring is a header and a power of two of bytes";
     if (call->flow.len != sizeof(Flow) || call->spans.len % sizeof(Span))
         return "a flow or a plan has the wrong size";
+    if (call->taken.len > (call->ring.len ? 0 : MAX_TAKEN_BYTES))
+        return "only a socket lends, and its answer is one short frame";
     const Span *spans = call->spans.buf;
     size_t count = (size_t)call->spans.len / sizeof(Span);
     const int64_t *blocks = call->blocks.buf, size = call->blocks.len / (Py_ssize_t)sizeof *blocks;
@@ -108,7 +140,8 @@ static PyObject *run(Call *call, int (*body)(Call *, Seal *)) {
         error = body(call, &seal);
         Py_END_ALLOW_THREADS
     }
-    Py_buffer *buffers[] = {&call->ring, &call->spans, &call->blocks, &call->flow, &call->head};
+    Py_buffer *buffers[] = {&call->ring, &call->spans, &call->blocks,
+                            &call->flow, &call->head,  &call->taken};
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) PyBuffer_Release(buffers[i]);
     if (mistake) return PyErr_Format(PyExc_ValueError, "%s", mistake);
     if (error) return errno = error, PyErr_SetFromErrno(PyExc_OSError);
@@ -117,8 +150,9 @@ static PyObject *run(Call *call, int (*body)(Call *, Seal *)) {
 
 static PyObject *run_on_wire(PyObject *args, int (*body)(Call *, Seal *)) {
     Call call = {0};
-    if (!PyArg_ParseTuple(args, "iw*y*y*w*ip|y*", &call.wire.socket, &call.ring, &call.spans,
-                          &call.blocks, &call.flow, &call.wire.stall_ms, &call.seal, &call.head))
+    if (!PyArg_ParseTuple(args, "iw*y*y*w*ip|y*y*", &call.wire.socket, &call.ring, &call.spans,
+                          &call.blocks, &call.flow, &call.wire.stall_ms, &call.seal, &call.taken,
+                          &call.head))
         return NULL;
     return run(&call, body);
 }

@@ -20,7 +20,7 @@ typedef struct {
 /* What one end keeps of a stream, which may take several calls. Mirrors transport/base.py. */
 typedef struct {
     uint32_t stop; /* set by another thread to end the stream */
-    uint32_t warm; /* what arrives is read again at once, so it should stay in the CPU's caches */
+    uint32_t warm; /* the plan is a staging buffer, which is in the CPU's caches and should stay */
     uint32_t seed;
     uint32_t pieces;
     uint32_t checksum; /* a CRC over the CRCs of the finished pieces */
@@ -91,6 +91,41 @@ static inline void flow_advance(Flow *flow, Cursor *cursor, size_t size, uint32_
     const uint8_t *bytes = (const uint8_t *)&state;
     flow->checksum = crc32c->sum(flow->checksum, (Input){bytes, sizeof state, bytes});
     flow->pieces++;
+}
+
+/* Sums the next size bytes of the plan, or its rest. Returns how many. */
+static inline size_t flow_sum(Flow *flow, Cursor *cursor, size_t size) {
+    size_t done = 0;
+    for (size_t run; done < size && !cursor_done(cursor); done += run) {
+        run = cursor_run(cursor, size - done);
+        uint32_t state = crc32c->sum(flow_state(flow, cursor), cursor_input(cursor, run));
+        flow_advance(flow, cursor, run, state);
+    }
+    return done;
+}
+
+/* The same, and copies them into a buffer. */
+static inline size_t flow_gather(Flow *flow, Cursor *cursor, uint8_t *to, size_t size, Copier by) {
+    size_t done = 0;
+    for (size_t run; done < size && !cursor_done(cursor); done += run) {
+        run = cursor_run(cursor, size - done);
+        uint32_t state = by(flow_state(flow, cursor), cursor_input(cursor, run), to + done);
+        flow_advance(flow, cursor, run, state);
+    }
+    return done;
+}
+
+/* The same, out of a buffer. */
+static inline size_t flow_scatter(Flow *flow, Cursor *cursor, const uint8_t *from, size_t size,
+                                  Copier by) {
+    size_t done = 0;
+    for (size_t run; done < size && !cursor_done(cursor); done += run) {
+        run = cursor_run(cursor, size - done);
+        const Input input = {from + done, run, from + done + run};
+        uint32_t state = by(flow_state(flow, cursor), input, cursor_address(cursor));
+        flow_advance(flow, cursor, run, state);
+    }
+    return done;
 }
 
 #endif

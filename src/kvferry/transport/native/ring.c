@@ -91,38 +91,30 @@ static int wait_for_change(const Wire *wire, Mark *mark, uint32_t seen, const Fl
     return 0;
 }
 
-/* Copies up to size bytes between the plan and one stretch of the ring. Returns how many. */
-static size_t copy(uint8_t *stretch, size_t size, Cursor *cursor, Flow *flow, bool summed,
-                   bool sending, bool streaming) {
-    uint32_t (*kernel)(uint32_t, Input, uint8_t *) = streaming ? crc32c->stream : crc32c->copy;
-    size_t done = 0;
-    while (done < size && !cursor_done(cursor)) {
-        size_t run = cursor_run(cursor, size - done);
-        uint8_t *piece = cursor_address(cursor), *slot = stretch + done;
-        if (summed) {
-            uint32_t state = flow_state(flow, cursor);
-            if (sending) state = kernel(state, cursor_input(cursor, run), slot);
-            else state = kernel(state, (Input){slot, run, slot + run}, piece);
-            flow_advance(flow, cursor, run, state);
-        } else {
-            memcpy(sending ? slot : piece, sending ? piece : slot, run);
-            cursor_skip(cursor, run);
-        }
-        done += run;
-    }
+/* Each of these moves up to size bytes between the plan and one stretch of the ring, and returns
+ * how many. */
+static size_t write_step(const Wire *wire, uint8_t *stretch, size_t size, Cursor *cursor,
+                         Flow *flow) {
+    Timing *timing = (Timing *)((Mark *)wire->ring + 2);
+    bool streams = should_stream(timing);
+    int64_t start_ns = now_ns();
+    size_t done = flow_gather(flow, cursor, stretch, size, streams ? crc32c->stream : crc32c->copy);
+    crc32c_flush();
+    if (done >= STEP_BYTES / 2)
+        record_step(timing, streams, (now_ns() - start_ns) * STEP_BYTES / (int64_t)done);
     return done;
 }
 
-static size_t write_step(const Wire *wire, uint8_t *stretch, size_t size, Cursor *cursor,
-                         Flow *flow, bool summed) {
-    Timing *timing = (Timing *)((Mark *)wire->ring + 2);
-    bool streaming = should_stream(timing);
-    int64_t start_ns = now_ns();
-    size_t done = copy(stretch, size, cursor, flow, summed, true, streaming);
-    crc32c_flush();
-    if (done >= STEP_BYTES / 2)
-        record_step(timing, streaming, (now_ns() - start_ns) * STEP_BYTES / (int64_t)done);
-    return done;
+static size_t read_step(const uint8_t *stretch, size_t size, Cursor *cursor, Flow *flow) {
+    return flow_scatter(flow, cursor, stretch, size, flow->warm ? crc32c->copy : crc32c->stream);
+}
+
+static size_t framing_step(uint8_t *stretch, size_t size, Cursor *cursor, bool sending) {
+    uint8_t *bytes = cursor_address(cursor);
+    size = cursor_run(cursor, size);
+    memcpy(sending ? stretch : bytes, sending ? bytes : stretch, size);
+    cursor_skip(cursor, size);
+    return size;
 }
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
@@ -144,8 +136,9 @@ static int move(const Wire *wire, Cursor *cursor, Flow *flow, bool summed, bool 
         }
         size_t size = smaller(smaller(available, STEP_BYTES), capacity - offset);
         uint8_t *stretch = wire->ring + RING_HEADER_BYTES + offset;
-        if (sending) position += (uint32_t)write_step(wire, stretch, size, cursor, flow, summed);
-        else position += (uint32_t)copy(stretch, size, cursor, flow, summed, false, !flow->warm);
+        position += (uint32_t)(!summed   ? framing_step(stretch, size, cursor, sending)
+                               : sending ? write_step(wire, stretch, size, cursor, flow)
+                                         : read_step(stretch, size, cursor, flow));
         publish(mine, position);
     }
     return 0;

@@ -29,6 +29,8 @@ static inline int64_t now_ns(void) {
 
 /* With a flow's checksum, or with `summed` false for framing that is no part of the plan. */
 int socket_send(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
+/* Sends without a copy, so the kernel may read the pieces until the peer has received them. */
+int socket_lend(const Wire *wire, Cursor *cursor, Flow *flow);
 int socket_receive(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
 int ring_send(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
 int ring_receive(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
