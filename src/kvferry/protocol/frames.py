@@ -25,6 +25,13 @@ def encode(message: Message) -> bytes:
     return (_HEADER.pack(_MAGIC, len(body)) + body).ljust(MIN_FRAME_BYTES, b"\0")
 
 
+def _decode(body: bytes | bytearray) -> Message:
+    try:
+        return _decoder.decode(body)
+    except (ValueError, RecursionError) as error:
+        raise TransferError(Failure.PROTOCOL, f"unreadable message: {error!r:.200}") from None
+
+
 class FrameParser:
     """Turns one connection's bytes into messages. Feed it at most `wanted_bytes` at a time.
 
@@ -37,6 +44,10 @@ class FrameParser:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> Message | None:
+        if len(data) == MIN_FRAME_BYTES and not self._buffer:  # nearly every frame, in one piece
+            magic, size = _HEADER.unpack_from(data)
+            if magic == _MAGIC and (end := _HEADER.size + size) <= MIN_FRAME_BYTES:
+                return _decode(data[_HEADER.size : end])
         self._buffer += data
         end = self._body_end()
         self.wanted_bytes = max(end, MIN_FRAME_BYTES) - len(self._buffer)
@@ -45,10 +56,7 @@ class FrameParser:
         body = self._buffer[_HEADER.size : end]
         self._buffer.clear()
         self.wanted_bytes = MIN_FRAME_BYTES
-        try:
-            return _decoder.decode(body)
-        except (ValueError, RecursionError) as error:
-            raise TransferError(Failure.PROTOCOL, f"unreadable message: {error!r:.200}") from None
+        return _decode(body)
 
     def _body_end(self) -> int:
         if not _MAGIC.startswith(self._buffer[: len(_MAGIC)]):

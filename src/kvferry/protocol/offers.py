@@ -10,7 +10,6 @@ The caller identifies offers and reads by any hashable key. Neither goes on the 
 """
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from enum import IntEnum, StrEnum, auto
 from typing import Generic, TypeVar
@@ -135,7 +134,7 @@ class _ReadEntry(msgspec.Struct, Generic[O, R], eq=False):
 class _Claims(msgspec.Struct, Generic[O, R]):
     offers: list[_OfferEntry[O, R]] = msgspec.field(default_factory=list)
     released_by: set[str] = msgspec.field(default_factory=set)
-    parts: Counter[int] = msgspec.field(default_factory=Counter)  # released, of claims that go on
+    parts: dict[int, int] = msgspec.field(default_factory=dict)  # released, of claims that go on
     declined: bool = False
 
 
@@ -388,11 +387,12 @@ class OfferTable(Generic[O, R]):
         if release.reader in claims.released_by:
             return
         claims.released_by.add(release.reader)
-        claims.parts[release.part] += 1
+        claims.parts[release.part] = claims.parts.get(release.part, 0) + 1
         claims.declined |= not release.pulled
-        if not all(claims.parts[part] for part in range(release.parts)):
+        if not all(map(claims.parts.get, range(release.parts))):
             return
-        claims.parts -= Counter(range(release.parts))
+        for part in range(release.parts):
+            claims.parts[part] -= 1
         declined, claims.declined = claims.declined, False
         # The last offer that has blocks also serves the readers of those that were evicted.
         kept = [offer for offer in claims.offers if not offer.is_evicted]

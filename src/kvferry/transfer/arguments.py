@@ -17,6 +17,7 @@ PULL_TIMEOUT_S = 30.0
 
 _MAX_SECONDS = 7 * 24 * 3600
 _MAX_COUNT = 2**30
+_SEQUENCES = (list, tuple)
 _INTEGERS = (int, np.integer)
 _NUMBERS = (float, int, np.floating, np.integer)
 
@@ -72,7 +73,8 @@ def check_count(name: str, value: object) -> int:
 
 
 def check_skip(skip: object, groups: int) -> tuple[int, ...]:
-    skips = skip if isinstance(skip, list | tuple) else [skip] * groups
-    if len(skips) != groups:
-        raise UsageError(f"skip has {len(skips)} numbers for {groups} cache groups")
-    return tuple(check_count("skip", one) for one in skips)
+    if not isinstance(skip, _SEQUENCES):
+        return (check_count("skip", skip),) * groups
+    if len(skip) != groups:
+        raise UsageError(f"skip has {len(skip)} numbers for {groups} cache groups")
+    return tuple(check_count("skip", one) for one in skip)
