@@ -16,7 +16,7 @@ from kvferry.layout.selection import Selection
 from kvferry.protocol.tickets import Ticket
 from kvferry.transfer.secret import load_secret
 from tests.layout.engines import CUTS, RankCache, Shape
-from tests.transfer.ends import BINDING, WAIT_S, failure
+from tests.transfer.ends import BINDING, WAIT_S, always_stripe, failure
 
 
 def ticket_for(handoff, senders, stages, shards=1):
@@ -101,6 +101,13 @@ def test_every_row_arrives_between_engines_of_up_to_16_ranks(seed, pytestconfig)
 def test_and_by_the_device_path(seed, monkeypatch):
     monkeypatch.setattr("kvferry.transfer.staged_memory.CHUNK_BYTES", 256)
     hand_off(seed, most_ranks=4, staged=True)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+@pytest.mark.parametrize("seed", range(5))
+def test_and_in_stripes(seed, staged, monkeypatch):
+    always_stripe(monkeypatch)
+    hand_off(seed, most_ranks=4, staged=staged)
 
 
 def layout(heads=2, tokens=4, ranks=1, cuts=CUTS, token_major=False, names="ab", content=4):

@@ -19,11 +19,14 @@ from kvferry.transport.one_sided import transport as one_sided
 MESSAGES = {
     "challenge": (messages.Challenge, "version oldest_version nonce"),
     "hello": (messages.Hello, "version oldest_version nonce proof"),
-    "welcome": (messages.Welcome, "proof epoch layout"),
+    "welcome": (messages.Welcome, "proof epoch layout max_stripes"),
     "use": (messages.UseTransport, "transport details"),
     "read": (
         messages.Read,
-        "handoff binding start stop tokens wait_ms early peek select first_tokens keep_alive_ms",
+        (
+            "handoff binding start stop tokens wait_ms early peek select first_tokens "
+            "keep_alive_ms stripe stripes"
+        ),
     ),
     "opened": (messages.OfferOpened, ""),
     "segment": (messages.Segment, "stop last only without inline"),

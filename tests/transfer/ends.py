@@ -12,6 +12,7 @@ import kvferry
 from kvferry.layout import Plan
 from kvferry.protocol import frames
 from kvferry.protocol.messages import Segment
+from kvferry.transfer import striping
 from kvferry.transfer.secret import load_secret
 
 SECRET = "a secret for tests"
@@ -63,12 +64,20 @@ class Stall:
         self._memory.send = self._send
 
     def _send(self, wire, head, plan, flow, after):
-        del self._memory.send
+        if vars(self._memory).pop("send", None) is None:  # Another stripe came first.
+            self._memory.send(wire, head, plan, flow, after)
+            return
         spans, ids = plan
         wire.send(head, Plan(spans[:1], ids), flow, seal=False)
         self.reached.set()
         assert self.resume.wait(WAIT_S)
         wire.send(b"", Plan(spans[1:], ids), flow, seal=True)
+
+
+def always_stripe(monkeypatch, count=4):
+    monkeypatch.setattr(striping, "MIN_STRIPE_BYTES", 1)
+    monkeypatch.setitem(striping.FIRST_AND_MOST, "shm", striping.FIRST_AND_MOST["tcp"])
+    monkeypatch.setattr(striping.StripeTuner, "choose", lambda _: count)
 
 
 def failure(pull, code):

@@ -28,15 +28,22 @@ class Pieces:
         self.max_runs = int(self._spans[:, _RUNS].max(initial=1))
         self.runs = int(counts @ self._spans[:, _RUNS])
 
-    def cuts(self, limit_bytes: int, limit_count: int) -> Iterator[tuple[int, int, int]]:
-        """The first piece, the end and the bytes of each batch. A larger piece goes alone."""
+    def cuts(
+        self, limit_bytes: int, limit_count: int, early_bytes: int = 0
+    ) -> Iterator[tuple[int, int, int]]:
+        """The first piece, the end and the bytes of each batch. A larger piece goes alone.
+
+        A batch may be as large as `early_bytes` if it is at most half of what is left.
+        """
         first = end = size_bytes = 0
+        left_bytes = self.size_bytes
         for stop, piece_bytes in zip(self._firsts[1:].tolist(), self._sizes.tolist(), strict=True):
             while end < stop:
-                room = min((limit_bytes - size_bytes) // piece_bytes, limit_count - end + first)
+                most_bytes = max(limit_bytes, min(early_bytes, left_bytes // 2))
+                room = min((most_bytes - size_bytes) // piece_bytes, limit_count - end + first)
                 if room < 1 and end > first:
                     yield first, end, size_bytes
-                    first, size_bytes = end, 0
+                    first, size_bytes, left_bytes = end, 0, left_bytes - size_bytes
                     continue
                 count = min(max(room, 1), stop - end)
                 end, size_bytes = end + count, size_bytes + count * piece_bytes
@@ -57,6 +64,19 @@ class Pieces:
         start, stop = bounds.min(), bounds.max()
         ids = self._blocks[start:stop]
         return Plan(spans, np.concatenate([bounds + (len(bounds) - start), ids]))
+
+    def stripe(self, index: int, count: int) -> Plan:
+        """One of `count` consecutive parts that have about as many bytes. It may be empty."""
+        first, end = (self._ending_by(self.size_bytes * at // count) for at in (index, index + 1))
+        return self.part(first, end) if first < end else Plan(self._spans[:0], self._blocks)
+
+    def _ending_by(self, offset_bytes: int) -> int:
+        """How many pieces lie wholly before this offset."""
+        if offset_bytes >= self.size_bytes:
+            return self.count
+        span = int(self.span_offsets.searchsorted(offset_bytes, "right")) - 1
+        within = (offset_bytes - self.span_offsets[span]) // self._sizes[span]
+        return int(self._firsts[span] + within)
 
     def take(self, first: int, end: int) -> Integers:
         """A row for each of these pieces: a Span that has only that piece."""

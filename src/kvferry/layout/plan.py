@@ -7,6 +7,7 @@ the block list, so two ends agree on the stream even if their memory is laid out
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -44,8 +45,8 @@ class Plan(NamedTuple):
 
     def walk(self) -> Iterator[tuple[Span, list[int]]]:
         """Each span, with the first and the end of its ids in `blocks`."""
-        for span in map(Span._make, self.spans.tolist()):
-            yield span, self.blocks[span.group : span.group + 2].tolist()
+        bounds = self.blocks[self.spans[:, 5:] + (0, 1)].tolist()
+        return zip(map(Span._make, self.spans.tolist()), bounds, strict=True)
 
 
 def plan_of(spans: NDArray[np.int64], groups: Sequence[list[int]]) -> Plan:
@@ -77,24 +78,25 @@ class PlanChunk:
 
     def plan(self, address: int) -> Plan:
         """The chunk's pieces in a buffer at this address."""
-        spans = [
-            Span(address + part.offset_bytes, size_bytes, size_bytes, 1, 0, index)
-            for index, part in enumerate(self.parts)
-            for size_bytes in [part.span.piece_bytes]
-        ]
-        return plan_of(np.array(spans, np.int64), [list(range(p.count)) for p in self.parts])
+        spans: list[Span] = []
+        ids: list[list[int]] = []
+        for size_bytes, alike in groupby(self.parts, lambda part: part.span.piece_bytes):
+            spans.append(Span(address, size_bytes, size_bytes, 1, 0, len(spans)))
+            ids.append(list(range(count := sum(part.count for part in alike))))
+            address += count * size_bytes
+        return plan_of(np.array(spans, np.int64), ids)
 
 
 def chunks_of(plan: Plan, limit_bytes: int) -> list[PlanChunk]:
-    """At least one chunk, which is empty if the plan is. No piece may be over the limit."""
+    """At least one chunk, which is empty if the plan is. A larger piece goes alone."""
     chunks = [PlanChunk()]
     for span, (first, end) in plan.walk():
         size_bytes = span.piece_bytes
         while first < end:
-            if chunks[-1].size_bytes + size_bytes > limit_bytes:
+            if chunks[-1].parts and chunks[-1].size_bytes + size_bytes > limit_bytes:
                 chunks.append(PlanChunk())
             chunk = chunks[-1]
-            count = min(end - first, (limit_bytes - chunk.size_bytes) // size_bytes)
+            count = min(end - first, max((limit_bytes - chunk.size_bytes) // size_bytes, 1))
             chunk.parts.append(ChunkPart(span, first, count, chunk.size_bytes))
             chunk.size_bytes += count * size_bytes
             first += count

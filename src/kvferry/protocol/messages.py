@@ -17,6 +17,7 @@ OLDEST_VERSION = 1  # the oldest peer that this one can still talk to
 MAX_BINDING_BYTES = 1024
 MAX_DETAIL_CHARS = 1000
 MAX_DEAD_SENDERS = 256
+MAX_STRIPES = 8
 
 Binding = Annotated[bytes, msgspec.Meta(min_length=1, max_length=MAX_BINDING_BYTES)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
@@ -52,12 +53,13 @@ class Hello(_Message, tag="hello", frozen=True):
     proof: bytes
 
 
-class Welcome(_Message, tag="welcome", frozen=True):
+class Welcome(_Message, tag="welcome", frozen=True, omit_defaults=True):
     """The sender proves the secret, and declares its epoch and layout."""
 
     proof: bytes
     epoch: Id
     layout: bytes
+    max_stripes: Annotated[int, msgspec.Meta(ge=1)] = 1  # into which a read may be divided
 
 
 class UseTransport(_Message, tag="use", frozen=True):
@@ -81,6 +83,9 @@ class Read(_Message, tag="read", frozen=True, omit_defaults=True):
     select: bytes = b""  # heads of layers, if the receiver's layout may differ
     first_tokens: Counts = ()  # for each part of the selection
     keep_alive_ms: Count = 0  # While it waits, say this often that the sender's engine still steps.
+    # Only this share of each segment's pieces is wanted. Other connections read the others.
+    stripe: Count = 0
+    stripes: Annotated[int, msgspec.Meta(ge=1, le=MAX_STRIPES)] = 1
 
 
 class OfferOpened(_Message, tag="opened", frozen=True):

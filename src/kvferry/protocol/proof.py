@@ -20,7 +20,8 @@ class Seal(msgspec.Struct, frozen=True):
 
 def seed(read: Read) -> int:
     """The checksum's seed: bytes sent for another handoff, binding or place do not match."""
-    return zlib.crc32(f"{read.handoff}{read.start}".encode() + read.binding + read.select)
+    stripe = f"{read.stripe}/{read.stripes}" if read.stripes > 1 else ""
+    return zlib.crc32(f"{read.handoff}{read.start}{stripe}".encode() + read.binding + read.select)
 
 
 class Proof:

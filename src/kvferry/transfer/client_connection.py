@@ -6,8 +6,10 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 from kvferry.errors import Failure, TransferError
+from kvferry.layout import Plan
 from kvferry.protocol import handshake
 from kvferry.protocol.messages import (
     Challenge,
@@ -18,10 +20,9 @@ from kvferry.protocol.messages import (
     UseTransport,
     Welcome,
 )
-from kvferry.protocol.proof import Proof, seed
+from kvferry.protocol.proof import Proof, Seal, seed
 from kvferry.protocol.tickets import Endpoint
 from kvferry.transfer.channel import HANDSHAKE_S, Channel
-from kvferry.transfer.memory import Fences, Memory
 from kvferry.transfer.planners import ConvertingPlanner, Planner
 from kvferry.transfer.secret import VARIABLE, Secret
 from kvferry.transport import Flow, Transports, Unsettled, Wire, _native
@@ -50,6 +51,7 @@ class ClientConnection:
         self.wire: Wire | None = None
         self.planner: Planner | None = None
         self.transport = ""
+        self.max_stripes = 1
         self._secret, self._make_planner, self._transports = secret, make_planner, transports
         self._transport_order: tuple[str, ...] = ()
 
@@ -127,6 +129,7 @@ class ClientConnection:
         channel.allow_large_frames()
         welcome = channel.expect(Welcome)
         handshake.check_welcome(key, challenge, answer, welcome, self.sender.epoch)
+        self.max_stripes = welcome.max_stripes
         if self._make_planner is not None:
             self.planner = self._make_planner(welcome.layout)
         return channel
@@ -168,6 +171,15 @@ def _propose(channel: Channel, transport: str, details: Details) -> Details:
         raise
 
 
+class ReadTarget(NamedTuple):
+    """Where a read's bytes go, and whom it tells of its progress."""
+
+    blocks: list[list[int]]
+    receive: Callable[[Wire, Plan, Flow], Seal]  # as `Memory.receive`
+    on_wait: Callable[[], None]
+    on_progress: Callable[[], None]
+
+
 class ActiveRead:
     """One read over an open connection: receives each segment and checks its seal.
 
@@ -191,15 +203,9 @@ class ActiveRead:
         self._flow.stop()
         self.connection.interrupt()
 
-    def finish(
-        self,
-        memory: Memory,
-        blocks: list[list[int]],
-        after: Fences,
-        on_wait: Callable[[], None],
-        on_progress: Callable[[], None],
-    ) -> TransferError | None:
+    def finish(self, target: ReadTarget) -> TransferError | None:
         """Return None only with the whole proof. Writes have stopped, unless `quiet` is set."""
+        blocks, receive, on_wait, on_progress = target
         channel, wire = self.connection.channel, self.connection.wire
         flow, proof = self._flow, Proof(self._read)
         try:
@@ -218,7 +224,7 @@ class ActiveRead:
                 if segment.inline:
                     self.transport = "tcp"
                 source = StreamWire(channel.socket) if segment.inline else wire
-                senders_seal = memory.receive(source, plan, flow, after)
+                senders_seal = receive(source, plan, flow)
                 proof.on_seal(flow.seal, senders_seal)
                 self.size_bytes += plan.size_bytes if self._read.select else 0
         except Unsettled as unsettled:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from kvferry.layout import Plan
+from kvferry.protocol.messages import MAX_STRIPES
 from kvferry.protocol.proof import Seal
 from kvferry.transport import Flow, Wire, transports
 
@@ -17,6 +18,8 @@ class Memory(Protocol):
     run on a transfer's thread, and touch the blocks only after the work that `after` marks.
     """
 
+    max_stripes: int
+
     def fence(self) -> Any:
         """Mark the work that the calling thread has queued on the device. Never waits."""
 
@@ -27,6 +30,8 @@ class Memory(Protocol):
 
 class HostMemory:
     """A cache in host memory: the wire reads and writes the blocks themselves."""
+
+    max_stripes = MAX_STRIPES
 
     def fence(self) -> None:
         """Work on the host is done when its call returns."""

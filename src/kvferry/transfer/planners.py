@@ -14,6 +14,7 @@ from kvferry.errors import Failure, TransferError
 from kvferry.layout import Cache, Layout, Plan
 from kvferry.layout.description import Layer
 from kvferry.layout.matching import HeadSlice, match
+from kvferry.layout.pieces import Pieces
 from kvferry.layout.selection import Selection
 from kvferry.protocol.messages import Counts, Read, Segment
 
@@ -38,7 +39,7 @@ class SameLayoutPlanner:
     ) -> Plan:
         bounds = zip(blocks, skip, before, segment.stop, strict=True)
         plan = self._cache.plan([ids[low - at : high - at] for ids, at, low, high in bounds])
-        return _of_layers(plan, range(len(plan.spans)), segment)
+        return _narrow(plan, range(len(plan.spans)), read, segment)
 
 
 class SelectionPlanner:
@@ -75,7 +76,7 @@ class SelectionPlanner:
             for (group, layer), first, exact in slices
             for size, end in [(layer.block_tokens, _end(layer, read.tokens, exact))]
         ]
-        return _of_layers(self._selection.plan(blocks, skip, tokens), self._layers, segment)
+        return _narrow(self._selection.plan(blocks, skip, tokens), self._layers, read, segment)
 
 
 class ConvertingPlanner(SelectionPlanner):
@@ -117,8 +118,9 @@ def _end(layer: Layer, tokens: int, exact: bool) -> int:
     return tokens if by_token else count_blocks(layer, tokens) * layer.block_tokens
 
 
-def _of_layers(plan: Plan, layers: Sequence[int], segment: Segment) -> Plan:
-    if not segment.only and not segment.without:
-        return plan
-    kept = np.isin(layers, segment.only or segment.without, invert=not segment.only)
-    return Plan(plan.spans[kept], plan.blocks)
+def _narrow(plan: Plan, layers: Sequence[int], read: Read, segment: Segment) -> Plan:
+    """The segment's layers, and of their pieces the read's stripe."""
+    if segment.only or segment.without:
+        kept = np.isin(layers, segment.only or segment.without, invert=not segment.only)
+        plan = Plan(plan.spans[kept], plan.blocks)
+    return plan if read.stripes == 1 else Pieces(plan).stripe(read.stripe, read.stripes)

@@ -14,9 +14,10 @@ import msgspec
 from msgspec.structs import replace
 
 from kvferry.errors import ConfigError, Failure, TransferError, UsageError
-from kvferry.layout import Blocks, Cache, Cuts, Place
+from kvferry.layout import Blocks, Cache, Cuts, Place, Plan
 from kvferry.layout.matching import check_covered
 from kvferry.protocol.ids import new_id
+from kvferry.protocol.proof import Seal
 from kvferry.protocol.readers import (
     Finish,
     PullRange,
@@ -28,7 +29,7 @@ from kvferry.protocol.readers import (
 )
 from kvferry.protocol.tickets import Endpoint, Ticket
 from kvferry.transfer import arguments, lifetime
-from kvferry.transfer.client_connection import ActiveRead, ClientConnection
+from kvferry.transfer.client_connection import ActiveRead, ClientConnection, ReadTarget
 from kvferry.transfer.driver import Deferred, TableDriver, TransferFuture
 from kvferry.transfer.memory import Fences
 from kvferry.transfer.notices import NoticeSender
@@ -36,7 +37,8 @@ from kvferry.transfer.offer_waiter import OfferWaiter, Wait
 from kvferry.transfer.peer_workers import PeerWorkers
 from kvferry.transfer.planners import ConvertingPlanner, Planner, SameLayoutPlanner, count_blocks
 from kvferry.transfer.secret import load_secret
-from kvferry.transport import Transports
+from kvferry.transfer.striping import StripedRead, Striper
+from kvferry.transport import Flow, Transports, Wire
 
 CONNECTIONS_PER_SENDER = 4
 
@@ -65,6 +67,7 @@ class Pull(TransferFuture[Pulled]):
         self._open_parts = 0
         self._error: TransferError | None = None
         self._blocks: list[list[int]] = []
+        self._size_bytes = 0  # of those blocks
         self._fences: Fences = ()
         self._began_s = 0.0
 
@@ -113,8 +116,9 @@ class _PullPart:
 
     pull: Pull
     is_first: bool  # Whether its sender is the ticket's first.
+    is_early: bool  # as its ticket is
     id: str = field(default_factory=new_id)
-    active_read: ActiveRead | None = None
+    active_read: ActiveRead | StripedRead | None = None
 
 
 class Receiver(lifetime.Closable):
@@ -162,6 +166,7 @@ class Receiver(lifetime.Closable):
         self._parts: dict[str, _PullPart] = {}
         self._in_use: list[set[int]] = [set() for _ in self._cache.groups]
         self._workers = PeerWorkers("kvferry-pull", CONNECTIONS_PER_SENDER, connect, self._run)
+        self._striper = Striper(connect, self._memory.max_stripes)
         self._thread_state = threading.local()
         self._notices, self._offer_waiter = NoticeSender(self._secret), OfferWaiter(self._secret)
         self._driver = TableDriver(self._table, self._act, "kvferry-deadlines")
@@ -212,6 +217,7 @@ class Receiver(lifetime.Closable):
             with contextlib.suppress(TransferError):
                 pull.outcome()
         self._workers.close()
+        self._striper.workers.close()
         self._transports.close()  # which ends what is quarantined
         futures.wait(pulls)
         self._driver.close()
@@ -250,7 +256,7 @@ class Receiver(lifetime.Closable):
             if target is not None:
                 self._check_unused(target[0])
             for sender, share in self._shares(parsed):
-                pull._parts.append(part := _PullPart(pull, sender == 0))
+                pull._parts.append(part := _PullPart(pull, sender == 0, parsed.early))
                 self._parts[part.id] = part
                 self._table.reserve(part.id, parsed, sender, binding, now_s, share)
             pull._open_parts = len(pull._parts)
@@ -296,6 +302,7 @@ class Receiver(lifetime.Closable):
             seen = opened and part.is_first
             self._table.pull(part.id, replace(wanted, opened=True) if seen else wanted, now_s)
         pull._blocks, pull._fences, pull._began_s = blocks, (fence,), now_s
+        pull._size_bytes = self._cache.size_bytes(blocks)
         for in_use, ids in zip(self._in_use, blocks, strict=True):
             in_use.update(ids)
 
@@ -322,7 +329,9 @@ class Receiver(lifetime.Closable):
         with self._driver as now_s:
             if (read := self._table.start(part.id, now_s)) is None:
                 return
-            part.active_read = active_read = ActiveRead(connection, read)
+            size_bytes = part.pull._size_bytes // len(part.pull._parts)
+            active_read = self._striper.begin(connection, read, size_bytes, part.is_early)
+            part.active_read = active_read
         active_read.send_request()
 
     def _run(self, connection: ClientConnection, part: _PullPart) -> None:
@@ -337,7 +346,11 @@ class Receiver(lifetime.Closable):
             return
         on_wait = partial(self._workers.add_worker, connection.sender)
         pull, on_progress = part.pull, partial(self._on_progress, part)
-        failure = active_read.finish(self._memory, pull._blocks, pull._fences, on_wait, on_progress)
+
+        def receive(wire: Wire, plan: Plan, flow: Flow) -> Seal:
+            return self._memory.receive(wire, plan, flow, pull._fences)
+
+        failure = active_read.finish(ReadTarget(pull._blocks, receive, on_wait, on_progress))
         self._thread_state.connection = connection
         if active_read.quiet is None or failure is None:
             self._on_quiet(part, failure)
@@ -395,8 +408,8 @@ class Receiver(lifetime.Closable):
             return partial(pull.set_exception, pull._error)
         return partial(self._succeed, pull, reads, time.monotonic() - pull._began_s)
 
-    def _succeed(self, pull: Pull, reads: list[ActiveRead], seconds: float) -> None:
-        size_bytes = self._cache.size_bytes(pull._blocks)
+    def _succeed(self, pull: Pull, reads: list[ActiveRead | StripedRead], seconds: float) -> None:
+        size_bytes = pull._size_bytes
         if self._cache.has_cuts:
             size_bytes = sum(one.size_bytes for one in reads)
             matches = [r.planner.match for r in reads if isinstance(r.planner, ConvertingPlanner)]

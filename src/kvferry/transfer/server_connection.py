@@ -94,7 +94,7 @@ class ServerConnection:
         self._channel.send(challenge)
         answer = self._channel.expect(Hello)
         welcome = handshake.welcome(context.key, challenge, answer, context.epoch, context.layout)
-        self._channel.send(welcome)
+        self._channel.send(replace(welcome, max_stripes=context.store.memory.max_stripes))
         self._channel.trust()
 
     def _handle_message(self) -> None:
@@ -158,6 +158,8 @@ class ServerConnection:
 
     def _next_action(self, read: Read) -> _Action:
         """The table always answers: at the latest when the read's wait is over, or at closing."""
+        if not self.mailbox.empty():
+            return self.mailbox.get()
         context, period_s = self._context, read.keep_alive_ms / 1000
         told_steps, told_s = context.steps(), time.monotonic()
         while True:

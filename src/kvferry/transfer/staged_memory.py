@@ -14,6 +14,7 @@ import logging
 import queue
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,17 +30,20 @@ from kvferry.transport.accelerator import Accelerator
 
 logger = logging.getLogger(__name__)
 
-CHUNK_BYTES = 4 << 20
-# More than the pulls that a receiver runs at once from a sender, so that one frozen peer starves
-# nobody. That no longer holds with blocks over 4.8 MiB, which get fewer stages.
-STAGES = 6
+CHUNK_BYTES = 3 << 20
+# More than the seven reads that a receiver runs at once from a sender, four stripes of one pull and
+# three other pulls, so that one frozen peer starves nobody. Larger blocks get fewer stages.
+STAGES = 8
 
 _ALL_BYTES = 2 * STAGES * CHUNK_BYTES
+# Nothing overlaps the first gather and the last scatter, so a short transfer has smaller chunks.
+_MIN_CHUNKS, _MIN_CHUNK_BYTES = 4, 512 << 10
 _STOP_CHECK_S = 0.02
 
 # Blocks are moved as opaque words, and torch's index kernels are faster the wider the word is.
 _WORDS = (torch.complex128, torch.int64, torch.int32, torch.int16, torch.uint8)
-_KEPT_VIEWS = 1 << 14
+# Making a view takes torch as long as starting a kernel does.
+_KEPT_LAYERS, _KEPT_PLACES = 1 << 14, 256
 
 
 class _DeviceCache(Accelerator):
@@ -53,7 +57,7 @@ class _DeviceCache(Accelerator):
         with self.selected():
             self.word = next(word for word in _WORDS if self._supports(word, views))
         self._storages = [view.array.untyped_storage() for view in views]
-        self.words_of = functools.lru_cache(_KEPT_VIEWS)(self._view_words)
+        self.words_of = functools.lru_cache(_KEPT_LAYERS)(self._view_words)
 
     def _view_words(self, span: Span) -> Any:
         """The span as [pieces, runs, words], as far as its storage goes."""
@@ -107,11 +111,17 @@ def _wait_for(fences: Fences) -> None:
         event.synchronize()
 
 
+def _view_place(buffer: Any, offset_bytes: int, count: int, runs: int, words: int) -> Any:
+    offset = offset_bytes // buffer.element_size()
+    return buffer.as_strided((count, runs, words), (runs * words, words, 1), offset)
+
+
 class _Buffer:
     def __init__(self, device: _DeviceCache, size_bytes: int) -> None:
         self.host = device.host_buffer(size_bytes)
         self.on_device = device.device_buffer(self.host)
         self.event: Any = None  # after the stream's last use of this buffer
+        self.place = functools.lru_cache(_KEPT_PLACES)(partial(_view_place, self.on_device))
 
     def wait(self) -> None:
         if self.event is not None:
@@ -133,6 +143,7 @@ class StagedMemory:
         self._chunk_bytes = max(CHUNK_BYTES, *(view.block_bytes for view in cache.views))
         self._stages: queue.LifoQueue[_Stage] = queue.LifoQueue()
         stages = min(max(_ALL_BYTES // (2 * self._chunk_bytes), 1), STAGES)
+        self.max_stripes = max(stages // 2, 1)
         with device.selected():
             for _ in range(stages):
                 self._stages.put(_Stage(device, self._chunk_bytes))
@@ -158,7 +169,8 @@ class StagedMemory:
         return self._receive_staged(wire, plan, flow, after)
 
     def _send_staged(self, wire: Wire, head: bytes, plan: Plan, flow: Flow, after: Fences) -> None:
-        chunks = chunks_of(plan, self._chunk_bytes)
+        chunks = self._chunks(plan)
+        flow.keep_warm()
         with self._borrow(flow, plan, after) as (stage, ids):
             self._gather(chunks[0], ids, stage, stage.buffers[0])
             for index, chunk in enumerate(chunks):
@@ -169,7 +181,7 @@ class StagedMemory:
                 wire.send(b"" if index else head, chunk.plan(buffer.host.data_ptr()), flow, last)
 
     def _receive_staged(self, wire: Wire, plan: Plan, flow: Flow, after: Fences) -> Seal:
-        chunks = chunks_of(plan, self._chunk_bytes)
+        chunks = self._chunks(plan)
         flow.keep_warm()
         with self._borrow(flow, plan, after) as (stage, ids):
             for index, chunk in enumerate(chunks):
@@ -179,9 +191,13 @@ class StagedMemory:
                 self._scatter(chunk, ids, stage, buffer)
         return seal
 
+    def _chunks(self, plan: Plan) -> list[PlanChunk]:
+        wanted_bytes = max(plan.size_bytes // _MIN_CHUNKS, _MIN_CHUNK_BYTES)
+        return chunks_of(plan, min(wanted_bytes, self._chunk_bytes))
+
     @contextlib.contextmanager
     def _borrow(self, flow: Flow, plan: Plan, after: Fences) -> Iterator[tuple[_Stage, Any]]:
-        """Yield a stage with its stream current, and the block ids on the device."""
+        """Yield a stage with its stream current, and what gives a range of ids on the device."""
         stage, device = self._take_stage(flow), self._device
         try:
             with flow.holding_buffers(), device.on(stage.stream):
@@ -189,7 +205,7 @@ class StagedMemory:
                 for event in after:
                     stage.stream.wait_event(event)
                 try:
-                    yield stage, ids
+                    yield stage, functools.cache(partial(ids.narrow, 0))
                 finally:
                     # Also after a failure: queued copies would go on to touch the blocks.
                     device.record(stage.stream).synchronize()
@@ -218,17 +234,13 @@ class StagedMemory:
         buffer.event = self._device.record(stage.stream)
 
     def _copy(self, chunk: PlanChunk, source: Any, target: Any) -> None:
-        words = chunk.size_bytes // self._device.word.itemsize
-        target[:words].copy_(source[:words], non_blocking=True)
+        if source is not target:
+            words = chunk.size_bytes // self._device.word.itemsize
+            target[:words].copy_(source[:words], non_blocking=True)
 
     def _parts(self, chunk: PlanChunk, ids: Any, buffer: _Buffer) -> Iterator[tuple[Any, ...]]:
         """For each part: its layer, its block ids, and its place in the buffer on the device."""
         for part in chunk.parts:
             layer = self._device.words_of(part.span)
-            _, runs, words = layer.shape
-            place = buffer.on_device.as_strided(
-                (part.count, runs, words),
-                (runs * words, words, 1),
-                part.offset_bytes // self._device.word.itemsize,
-            )
-            yield layer, ids.narrow(0, part.first, part.count), place
+            place = buffer.place(part.offset_bytes, part.count, *layer.shape[1:])
+            yield layer, ids(part.first, part.count), place
