@@ -36,10 +36,13 @@ def read_sources(own: Pieces, sources: SourceAddresses) -> Pieces:
     return theirs
 
 
-def batches(own: Pieces, theirs: Pieces, limit_bytes: int, max_copies: int) -> Iterator[Batch]:
+def batches(
+    own: Pieces, theirs: Pieces, limit_bytes: int, max_copies: int, early_bytes: int = 0
+) -> Iterator[Batch]:
     # No copy may reach from one layer into the next, which may be registered apart.
     layer_offsets = np.concatenate([own.span_offsets, theirs.span_offsets])
-    cuts = own.cuts(limit_bytes, max_copies // (own.max_runs + theirs.max_runs - 1))
+    max_pieces = max_copies // (own.max_runs + theirs.max_runs - 1)
+    cuts = own.cuts(limit_bytes, max_pieces, early_bytes)
     done_bytes = 0
     while some := list(itertools.islice(cuts, _COPIES_AT_ONCE // max_copies)):
         yield from _expand(own, theirs, some, layer_offsets - done_bytes)

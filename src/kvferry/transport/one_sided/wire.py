@@ -28,6 +28,9 @@ from kvferry.transport.staging.pool import BufferPair, StagingPool
 
 _IN_FLIGHT = 2  # One keeps the library busy while the next is begun. More only crowd UCX's sockets.
 _CHECKSUM_BATCH_BYTES = 1 << 30
+# A library that copies in the calling thread is idle between batches, so it gets fewer. The last
+# stay small, because nothing hides their checksums.
+_EARLY_BATCHES_JOINED = 8
 _KEEP_ALIVE_S = 0.05
 
 
@@ -103,6 +106,7 @@ class ReadingWire(OneWayWire):
         self._reads: deque[tuple[TrackedRead, Plan]] = deque()
         self._checksum_worker = ChecksumWorker(self._checksummer)
         self._reported_s = 0.0
+        self._ends_at_once = False  # whether the last read did
 
     def probe(self, copies: list[tuple[int, int, int]], flow: Flow) -> None:
         """Make these copies, given as target, source and size. None is into the cache."""
@@ -171,7 +175,9 @@ class ReadingWire(OneWayWire):
 
     def _read(self, own: Pieces, theirs: Pieces, flow: Flow) -> None:
         self._reported_s = time.monotonic()
-        for batch in batches(own, theirs, self._checksummer.batch_bytes, self._peer.max_copies):
+        limit_bytes = self._checksummer.batch_bytes
+        early_bytes = _EARLY_BATCHES_JOINED * limit_bytes if self._ends_at_once else 0
+        for batch in batches(own, theirs, limit_bytes, self._peer.max_copies, early_bytes):
             flow.raise_if_stopped()
             # One that has ended already is checksummed now, while the CPU's caches have it.
             while len(self._reads) >= _IN_FLIGHT or self._oldest_has_ended():
@@ -185,7 +191,8 @@ class ReadingWire(OneWayWire):
             self._checksum_worker.finish(self._take_oldest(flow), flow)
 
     def _begin(self, copies: Integers, part: Plan) -> None:
-        self._reads.append((TrackedRead(self._peer.read(copies)), part))
+        self._reads.append((tracked := TrackedRead(self._peer.read(copies)), part))
+        self._ends_at_once = tracked.poll() is ReadState.DONE
 
     def _oldest_has_ended(self) -> bool:
         return bool(self._reads) and self._reads[0][0].poll() is not ReadState.IN_PROGRESS
