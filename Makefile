@@ -105,6 +105,8 @@ fuzz: $(DONE)/project
 
 bench: setup $(DONE)/dev $(DONE)/transports $(DONE)/sglang-bench $(DONE)/smg
 	$(BIN)/python -m benchmarks.transfer
+	$(BIN)/python -m benchmarks.pull_stages
+	$(BIN)/python -m benchmarks.striping
 	$(BIN)/python -m benchmarks.transport_overhead
 	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python -m benchmarks.one_sided'
 	$(BIN)/python -m benchmarks.receivers

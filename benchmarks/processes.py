@@ -109,6 +109,14 @@ class ReceiverProcess(CacheProcess):
     def read(self, name, sources, targets):
         return self.agents[name].read(sources, targets)
 
+    def memcpy(self, size_bytes, share):
+        """One contiguous copy on one core, from the first half of the cache to the second."""
+        half_bytes = self.pool.nbytes // 2
+        source = self.pool.ctypes.data + int(share * (half_bytes - size_bytes)) // 4096 * 4096
+        start_s = time.perf_counter()
+        ctypes.memmove(source + half_bytes, source, size_bytes)
+        return time.perf_counter() - start_s
+
     def poison(self, targets):
         self.pool[:, targets, 0] = self.pool[:, targets, -1] = 1
         if "staged" in self.paths:

@@ -56,6 +56,10 @@ class Pair(contextlib.ExitStack):
         self.sender.result()
         return seconds
 
+    def memcpy(self, sources, _targets):
+        share = sources[0] / self.workload.pool_blocks
+        return self.receiver.call("memcpy", self.workload.size_bytes, share)
+
     def measure(self, contenders, rounds):
         """The median seconds of each contender."""
         rng, times = np.random.default_rng(0), {name: [] for name in contenders}
@@ -65,16 +69,20 @@ class Pair(contextlib.ExitStack):
                 sources, targets = self.workload.pick(rng), self.workload.pick(rng)
                 self.receiver.call("poison", targets)
                 times[names[index]].append(contenders[names[index]](sources, targets))
-                self.receiver.call("check", sources, targets)
+                if contenders[names[index]] != self.memcpy:
+                    self.receiver.call("check", sources, targets)
         return {name: statistics.median(all[WARM_UP_ROUNDS:]) for name, all in times.items()}
 
 
 def speed(rounds):
-    table("Workload", "Pages", "Transport", "kvferry", "NIXL", "NIXL's setting", "Speed-up")
+    table(
+        "Workload", "Pages", "Transport", "kvferry", "NIXL", "NIXL's setting", "Speed-up", "memcpy"
+    )
     for workload in (SMALL, LARGE, TINY):
         for huge_pages in (False, True):
             with Pair(workload, huge_pages) as pair:
                 contenders = {name: partial(pair.ours, name) for name in TRANSPORTS}
+                contenders["memcpy"] = pair.memcpy
                 for transport, settings in nixl_peer.SETTINGS.items():
                     for name, setting in settings.items():
                         contenders[transport, name] = pair.add_nixl(f"{transport} {name}", setting)
@@ -90,6 +98,7 @@ def speed(rounds):
                     *shown,
                     best,
                     f"{best_s / times[transport]:.2f}x",
+                    format_speed(workload, times["memcpy"]),
                 )
 
 
