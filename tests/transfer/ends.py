@@ -64,7 +64,7 @@ class Stall:
         self._memory.send = self._send
 
     def _send(self, wire, head, plan, flow, after):
-        if vars(self._memory).pop("send", None) is None:  # Another stripe came first.
+        if not is_first_call(self._memory, "send"):
             self._memory.send(wire, head, plan, flow, after)
             return
         spans, ids = plan
@@ -72,6 +72,11 @@ class Stall:
         self.reached.set()
         assert self.resume.wait(WAIT_S)
         wire.send(b"", Plan(spans[1:], ids), flow, seal=True)
+
+
+def is_first_call(owner, method):
+    """Restores a method that was replaced. The stripes of a pull may all have called it by then."""
+    return vars(owner).pop(method, None) is not None
 
 
 def always_stripe(monkeypatch, count=4):

@@ -14,6 +14,7 @@ from kvferry.transfer import peer_workers
 from kvferry.transport import Flow, _native, checksums, mooncake, nixl
 from kvferry.transport.checksums import Copy
 from kvferry.transport.one_sided.wire import ReadingWire
+from tests.transfer.ends import is_first_call
 
 SECRET, BINDING, WAIT_S = "a secret for tests", b"binding", 60
 LAYERS, BLOCKS = 8, 32
@@ -87,7 +88,8 @@ class End:
         memory = self.receiver._memory
 
         def receive(wire, plan, flow, after):
-            del memory.receive
+            if not is_first_call(memory, "receive"):
+                return memory.receive(wire, plan, flow, after)
             if wire.in_place:
                 is_one_sided = isinstance(wire, ReadingWire)  # It checksums on another thread.
                 step = (wire, "_take_oldest") if is_one_sided else (wire._checksummer, "add")
@@ -111,23 +113,24 @@ class End:
         self._resumed.set()
 
     def spoil_next_send(self, block):
-        """A bit of this block flips in the last layer, after its checksum and before it is sent."""
+        """A bit of this block flips in a read's last layer, between its checksum and its send."""
         memory = self.sender._memory
 
-        def flip():
-            self.source[-1, block, 5] ^= 16
-            self.source[-1, block, 5].item()  # A device has then done it.
+        def flip(layer=-1):
+            self.source[layer, block, 5] ^= 16
+            self.source[layer, block, 5].item()  # A device has then done it.
             self._spoiled.set()
 
         def send(wire, head, plan, flow, after):
-            del memory.send
+            if not is_first_call(memory, "send"):
+                return memory.send(wire, head, plan, flow, after)
             if wire.in_place:
                 _spoil_after_checksum(
                     self._checksummers(self.sender)[0], LAYERS * (len(plan.blocks) - 2), flip
                 )
                 return memory.send(wire, head, plan, flow, after)
             _native.walk(*plan, flow.words, Copy.NONE, 0)
-            flip()
+            flip((plan.spans[-1, 0] - self.source.data_ptr()) // self.source[0].nbytes)
             wire.send(head, plan, Flow(0, WAIT_S), False)
             return wire.send(b"", Plan(plan.spans[:0], plan.blocks), flow, True)
 
