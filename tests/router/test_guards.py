@@ -102,6 +102,8 @@ async def test_tls(rig, tmp_path):
     with pytest.raises(ConfigError, match="cannot load the TLS certificate"):
         load_tls(certificate, None)
     await rig.start()
+    heard, ended = asyncio.Event(), asyncio.Event()
+    rig.decode.script.append(stream(TOKEN, wait_for(heard), TOKEN, wait_for(ended), END))
     trust = ssl.create_default_context(cafile=certificate)
     with listen("127.0.0.1", 0) as listener:
         url = local_url(listener).replace("http", "https") + COMPLETIONS
@@ -111,4 +113,7 @@ async def test_tls(rig, tmp_path):
             aiohttp.ClientSession() as http,
             http.post(url, json={"stream": True}, ssl=trust) as response,
         ):
-            assert (await response.read()).endswith(TOKEN + END)
+            for event in (heard, ended):  # The second token comes while the request waits.
+                assert await response.content.readuntil(b"\n\n") == TOKEN
+                event.set()
+            assert await response.read() == END
