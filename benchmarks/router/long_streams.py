@@ -8,7 +8,7 @@ from benchmarks.router import client, routers, stubs
 
 MARKS = (1000, 10_000, 100_000)
 WINDOW_TOKENS = 2000  # After each mark.
-TOKEN_INTERVAL_S = 20e-6  # Long enough for the router to read each token by itself.
+TOKEN_INTERVAL_S = 20e-6  # So that one stream takes only seconds.
 CUT_AFTER_TOKENS = 100
 
 PATHS = {
