@@ -62,20 +62,6 @@ def test_batches_copy_each_byte_once_in_order_and_within_their_limits(monkeypatc
         assert not left, seed
 
 
-def test_stripes_cover_a_plan_once_and_two_ends_cut_it_alike():
-    for seed in range(200):
-        rng = random.Random(seed)
-        counts, stripes = [rng.choice((0, 1, 5, 8)) for _ in range(2)], rng.randint(2, 8)
-        sizes = [(rng.choice((6, 12, 24)), rng.randrange(2)) for _ in range(rng.randint(1, 5))]
-        own, theirs = random_plan(rng, sizes, counts), random_plan(rng, sizes, counts)
-        parts = [Pieces(own).stripe(at, stripes) for at in range(stripes)]
-        addresses = [address for part in parts for _, address in every_byte(part)]
-        assert addresses == [address for _, address in every_byte(own)]
-        for at, part in enumerate(parts):
-            assert part.size_bytes == Pieces(theirs).stripe(at, stripes).size_bytes
-            assert abs(part.size_bytes - own.size_bytes / stripes) <= 24
-
-
 def test_early_batches_are_larger_and_the_last_are_not():
     pieces = Pieces(plan_of(np.array([(0, 10, 10, 1, 0, 0)]), [list(range(64))]))
     sizes = [size_bytes for _, _, size_bytes in pieces.cuts(20, 1000, early_bytes=160)]

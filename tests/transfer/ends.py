@@ -82,7 +82,7 @@ def is_first_call(owner, method):
 def always_stripe(monkeypatch, count=4):
     monkeypatch.setattr(striping, "MIN_STRIPE_BYTES", 1)
     monkeypatch.setitem(striping.FIRST_AND_MOST, "shm", striping.FIRST_AND_MOST["tcp"])
-    monkeypatch.setattr(striping.StripeTuner, "choose", lambda _: count)
+    monkeypatch.setattr(striping.StripeTuner, "choose", lambda _, most: min(count, most))
 
 
 def failure(pull, code):

@@ -1,6 +1,5 @@
 """`tcp` sends a large segment without a copy, so its seal must wait until the bytes are taken."""
 
-import select
 import signal
 import socket
 import subprocess
@@ -73,7 +72,8 @@ def test_the_seal_comes_only_if_the_offer_is_held_when_the_pieces_are_taken(link
         assert link.far.recv(SEAL_BYTES, socket.MSG_WAITALL)[:8] == b"KVF-HELD"
     else:
         assert isinstance(link.sent.exception(WAIT_S), OSError)
-        assert not select.select([link.far], [], [], 0)[0]
+        with pytest.raises(ConnectionResetError):
+            link.far.recv(1)
 
 
 def test_many_short_runs_arrive_through_the_receivers_buffer(link):

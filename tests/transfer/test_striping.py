@@ -49,17 +49,49 @@ def test_a_large_pull_over_tcp_is_striped_by_itself_and_a_small_one_is_not(tcp):
     tcp.assert_moved(blocks, blocks[::-1])
 
 
-def test_every_stripe_carries_its_share_of_each_layer_of_an_offer_that_fills(striped):
+@pytest.mark.parametrize("seed", range(10))
+def test_stripes_that_see_an_offer_fill_in_different_segments_leave_no_hole(striped, seed):
+    rng, blocks = random.Random(seed), list(range(16))
+    striped.source, striped.target = cache(1, layers=6), cache(layers=6)
     sender, receiver = striped.sender(), striped.receiver()
-    sent, offer = watch(sender, together=4), sender.open(binding=BINDING)
-    pull = receiver.pull(offer.ticket, [0, 1, 2, 3, 4], binding=BINDING)
-    offer.fill_by_layer([7, 3, 9, 8])
-    offer.add_layer("layer2")
-    wait_until(lambda: striped.target["layer2"][:4].all(), "the layer to arrive")
-    assert list(sent.values()) == [BLOCK_BYTES] * 4
-    offer.fill([1])
+    send, segments, late = sender._memory.send, Counter(), threading.Event()
+    striped.callback(late.set)
+
+    def delay_all_but_one(wire, *rest):
+        segments[wire] += 1
+        if wire is not next(iter(segments)):
+            assert late.wait(WAIT_S)
+        send(wire, *rest)
+
+    sender._memory.send = delay_all_but_one
+    offer = sender.open(binding=BINDING)
+    pull = receiver.pull(offer.ticket, blocks[::-1], binding=BINDING)
+    wait_until(lambda: len(sender._table._reads) == 4, "the stripes")
+    for step, chunk in enumerate(np.split(blocks, sorted(rng.sample(range(1, 16), 4))), 1):
+        offer.fill_by_layer(chunk)
+        offer.add_layer(rng.choice(list(striped.source)))
+        wait_until(lambda step=step: max(segments.values(), default=0) >= step, "a segment")
+    offer.fill([])
+    late.set()
     pull.result(WAIT_S)
-    striped.assert_moved([7, 3, 9, 8, 1], [0, 1, 2, 3, 4])
+    assert len(segments) == 4 and len(set(segments.values())) > 1
+    striped.assert_moved(blocks, blocks[::-1])
+
+
+def test_a_stripe_that_begins_late_does_not_wait_for_an_offer_that_is_gone(striped):
+    sender, receiver = striped.sender(), striped.receiver()
+    offer, receive = sender.offer(SOURCES, binding=BINDING), receiver._memory.receive
+    receiver._striper.workers.close()
+
+    def receive_and_withdraw(*arguments):
+        seal = receive(*arguments)
+        wait_until(lambda: not sender._table._reads, "the first stripe to end")
+        offer.withdraw()
+        return seal
+
+    receiver._memory.receive = receive_and_withdraw
+    ticket = sender.ticket(offer.handoff, early=True)
+    failure(receiver.pull(ticket, TARGETS, binding=BINDING, timeout_s=60), "no_offer")
 
 
 def test_helpers_that_cannot_connect_cost_only_time(striped, monkeypatch):
@@ -154,10 +186,10 @@ LINKS = {
 }
 
 
-def tuned(tuner, speed, rng, reads):
+def tuned(tuner, speed, rng, reads, most=8):
     counts = []
     for _ in range(reads):
-        counts.append(count := tuner.choose())
+        counts.append(count := tuner.choose(most))
         tuner.on_read(count, 2e9 * speed(count) * rng.uniform(0.9, 1.1))
     return counts
 
@@ -174,6 +206,13 @@ def test_the_tuner_finds_a_links_best_count_and_then_seldom_tries_another(link, 
 def test_the_tuner_does_not_begin_by_trying_fewer_of_connections_that_are_slow():
     counts = tuned(StripeTuner(4, 8), lambda count: count / 20, random.Random(0), 30)
     assert counts == [4] + [8] * 29
+
+
+def test_the_tuner_tries_fewer_when_reads_are_too_small_for_more():
+    tuner, rng = StripeTuner(4, 8), random.Random(0)
+    tuned(tuner, LINKS["each connection is capped"][0], rng, 10, most=5)
+    tuned(tuner, LINKS["more threads only contend"][0], rng, 100, most=5)
+    assert tuner.count == 1
 
 
 def test_the_tuner_follows_a_link_that_changes():

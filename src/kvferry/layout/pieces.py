@@ -65,19 +65,6 @@ class Pieces:
         ids = self._blocks[start:stop]
         return Plan(spans, np.concatenate([bounds + (len(bounds) - start), ids]))
 
-    def stripe(self, index: int, count: int) -> Plan:
-        """One of `count` consecutive parts that have about as many bytes. It may be empty."""
-        first, end = (self._ending_by(self.size_bytes * at // count) for at in (index, index + 1))
-        return self.part(first, end) if first < end else Plan(self._spans[:0], self._blocks)
-
-    def _ending_by(self, offset_bytes: int) -> int:
-        """How many pieces lie wholly before this offset."""
-        if offset_bytes >= self.size_bytes:
-            return self.count
-        span = int(self.span_offsets.searchsorted(offset_bytes, "right")) - 1
-        within = (offset_bytes - self.span_offsets[span]) // self._sizes[span]
-        return int(self._firsts[span] + within)
-
     def take(self, first: int, end: int) -> Integers:
         """A row for each of these pieces: a Span that has only that piece."""
         numbers = np.arange(first, end)

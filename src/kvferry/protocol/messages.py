@@ -83,7 +83,7 @@ class Read(_Message, tag="read", frozen=True, omit_defaults=True):
     select: bytes = b""  # heads of layers, if the receiver's layout may differ
     first_tokens: Counts = ()  # for each part of the selection
     keep_alive_ms: Count = 0  # While it waits, say this often that the sender's engine still steps.
-    # Only this share of each segment's pieces is wanted. Other connections read the others.
+    # Only the layers whose number is `stripe` modulo `stripes`. Other connections read the rest.
     stripe: Count = 0
     stripes: Annotated[int, msgspec.Meta(ge=1, le=MAX_STRIPES)] = 1
 

@@ -129,9 +129,9 @@ class ClientConnection:
         channel.allow_large_frames()
         welcome = channel.expect(Welcome)
         handshake.check_welcome(key, challenge, answer, welcome, self.sender.epoch)
-        self.max_stripes = welcome.max_stripes
         if self._make_planner is not None:
             self.planner = self._make_planner(welcome.layout)
+            self.max_stripes = min(welcome.max_stripes, self.planner.layer_count)
         return channel
 
     def _try_transport(self, transports: Transports, name: str) -> Exception | None:

@@ -14,13 +14,14 @@ from kvferry.errors import Failure, TransferError
 from kvferry.layout import Cache, Layout, Plan
 from kvferry.layout.description import Layer
 from kvferry.layout.matching import HeadSlice, match
-from kvferry.layout.pieces import Pieces
 from kvferry.layout.selection import Selection
 from kvferry.protocol.messages import Counts, Read, Segment
 
 
 class Planner(Protocol):
     """Turns each segment of a read into a plan over this end's memory."""
+
+    layer_count: int  # that it plans for
 
     def plan(
         self, read: Read, before: Counts, segment: Segment, blocks: list[list[int]], skip: Counts
@@ -32,7 +33,7 @@ class SameLayoutPlanner:
     """Plans whole blocks, between ends whose layouts are equal."""
 
     def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+        self._cache, self.layer_count = cache, len(cache.views)
 
     def plan(
         self, read: Read, before: Counts, segment: Segment, blocks: list[list[int]], skip: Counts
@@ -53,6 +54,7 @@ class SelectionPlanner:
     ) -> None:
         self._selection, layers = selection, theirs.layers
         self._layers = [numbers[layer] for layer in selection.layers]
+        self.layer_count = len(set(self._layers))
         self._firsts = [layers[one.layers[0]] for one in slices]  # with the sender's group
         self._exact = [head_slice.exact for head_slice in slices]
 
@@ -119,8 +121,12 @@ def _end(layer: Layer, tokens: int, exact: bool) -> int:
 
 
 def _narrow(plan: Plan, layers: Sequence[int], read: Read, segment: Segment) -> Plan:
-    """The segment's layers, and of their pieces the read's stripe."""
-    if segment.only or segment.without:
-        kept = np.isin(layers, segment.only or segment.without, invert=not segment.only)
-        plan = Plan(plan.spans[kept], plan.blocks)
-    return plan if read.stripes == 1 else Pieces(plan).stripe(read.stripe, read.stripes)
+    """Only the layers that are in both the segment and the read's stripe.
+
+    A stripe must not be a share of each segment: the sender cuts every read's segments on its own.
+    """
+    if not segment.only and not segment.without and read.stripes == 1:
+        return plan
+    kept = np.isin(layers, segment.only or segment.without, invert=not segment.only)
+    kept &= np.remainder(layers, read.stripes) == read.stripe
+    return Plan(plan.spans[kept], plan.blocks)

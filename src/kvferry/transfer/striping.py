@@ -1,7 +1,7 @@
 """Stripes a large read over several connections and threads, when that is faster.
 
 One TCP stream, or one core's copy, can be far slower than the link. Each stripe is an ordinary
-read of one share of every segment, with its own checksum and seal. To the reader table they are
+read of some of the layers, with its own segments, checksum and seal. To the reader table they are
 one read, which succeeds when all have their proof and is quiet when all are.
 """
 
@@ -53,21 +53,24 @@ class StripeTuner:
         self._tries_more, self._wins, self._reads = False, 0, 0
         self._gap = self._reads_until_trial = 1
 
-    def choose(self) -> int:
-        if self._reads_until_trial > 0:
-            return self.count
+    def choose(self, most: int) -> int:
+        """For a read that can have at most so many."""
+        if self._reads_until_trial > 0 or most < self.count:
+            return min(self.count, most)
+        fewer, more = self._neighbours()
         is_slow = statistics.median(self._speeds) < self.count * _SLOW_BYTES_PER_S
         seems_capped = is_slow and self._reads < _FIRST_READS
-        if seems_capped or self.count == 1 or (self._tries_more and self.count < self._limit):
-            return min(2 * self.count, self._limit)
-        return self.count // 2
+        may_try_fewer = fewer > 0 and not seems_capped
+        if self.count < more <= most and (self._tries_more or not may_try_fewer):
+            return more
+        return fewer if may_try_fewer else self.count
 
     def on_read(self, count: int, bytes_per_s: float) -> None:
         if count == self.count:
             self._speeds.append(bytes_per_s)
             self._reads += 1
             self._reads_until_trial -= 1
-        elif count == self.choose():
+        elif self._reads_until_trial <= 0 and count in self._neighbours():
             self._tries_more = count > self.count
             needed = _MORE_MUST_REACH if self._tries_more else _FEWER_MUST_REACH
             if bytes_per_s < needed * statistics.median(self._speeds):
@@ -81,6 +84,9 @@ class StripeTuner:
     def on_idle_read(self) -> None:
         """A read mostly waited for its offer to fill, so fewer connections would have kept up."""
         self._change(max(self.count // 2, 1))
+
+    def _neighbours(self) -> tuple[int, int]:
+        return self.count // 2, min(2 * self.count, self._limit)
 
     def _change(self, count: int) -> None:
         self.count = count
@@ -117,7 +123,7 @@ class Striper:
         with self._lock:
             tuner = self._tuner((sender, transport, is_early), first, limit)
             free = max(limit - self._in_use[sender], 1)
-            count = min(tuner.choose(), free, size_bytes // MIN_STRIPE_BYTES)
+            count = tuner.choose(min(free, size_bytes // MIN_STRIPE_BYTES))
             striped = StripedRead(connection, read, count, self.workers, partial(self._end, tuner))
             self._alone.pop(sender, None)
             if not self._in_use[sender]:
@@ -196,7 +202,7 @@ class StripedRead:
         self._fail(TransferError(Failure.INTERRUPTED, "the read was stopped"))
 
     def finish(self, target: ReadTarget) -> TransferError | None:
-        meter = _Meter(target.receive)
+        meter = self._meter = _Meter(target.receive)
         self._target = target._replace(receive=meter.receive)
         for _ in range(self.count - 1):
             self._helpers.submit(self.sender, self)
@@ -219,7 +225,10 @@ class StripedRead:
             with self._changed:
                 if not self._untaken:
                     return
-                self._active.add(stripe := ActiveRead(connection, self._untaken.popleft()))
+                read = self._untaken.popleft()
+                if self._meter.size_bytes:  # An offer that is missing now is gone.
+                    read = replace(read, early=False)
+                self._active.add(stripe := ActiveRead(connection, read))
             stripe.send_request()
             self._finish_stripe(stripe)
 

@@ -61,7 +61,9 @@ static int lend(Call *call) {
     int error = socket_lend(&call->wire, &call->cursor, call->flow.buf);
     if (!error) error = move_framing(socket_send, call, &lent, sizeof lent);
     if (!error) error = move_framing(socket_receive, call, answer, size);
-    return error ? error : memcmp(answer, call->taken.buf, size) ? EPROTO : 0;
+    if (!error && memcmp(answer, call->taken.buf, size)) error = EPROTO;
+    if (error) socket_abort(&call->wire);
+    return error;
 }
 
 static int run_send(Call *call, Seal *seal) {

@@ -122,6 +122,11 @@ int socket_lend(const Wire *wire, Cursor *cursor, Flow *flow) {
     return error;
 }
 
+void socket_abort(const Wire *wire) {
+    const struct sockaddr nobody = {.sa_family = AF_UNSPEC};
+    connect(wire->socket, &nobody, sizeof nobody);
+}
+
 int socket_receive(const Wire *wire, Cursor *cursor, Flow *flow, bool summed) {
     uint8_t *buffer = NULL;
     Batch batch;

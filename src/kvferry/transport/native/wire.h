@@ -31,6 +31,8 @@ static inline int64_t now_ns(void) {
 int socket_send(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
 /* Sends without a copy, so the kernel may read the pieces until the peer has received them. */
 int socket_lend(const Wire *wire, Cursor *cursor, Flow *flow);
+/* Resets the connection, which drops what has been lent but not yet sent. */
+void socket_abort(const Wire *wire);
 int socket_receive(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
 int ring_send(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
 int ring_receive(const Wire *wire, Cursor *cursor, Flow *flow, bool summed);
