@@ -41,17 +41,17 @@ class Round(NamedTuple):
     first_token_ms: float
 
 
-WORKLOADS = (
-    Workload("128 streams, ITL 10 ms", 128, 100, 0.01),
-    Workload("512 streams, ITL 2 ms", 512, 100, 0.002),
-    Workload("64 clients, 4 tokens at once", 64, 4, 0),
-)
+WORKLOADS = {
+    "paced": Workload("128 streams, ITL 10 ms", 128, 100, 0.01),
+    "flood": Workload("512 streams, ITL 2 ms", 512, 100, 0.002),
+    "short": Workload("64 clients, 4 tokens at once", 64, 4, 0),
+}
 
 
-async def run(counts, rounds, window_s):
+async def run(names, counts, rounds, window_s):
     columns = ("Requests/s", "Tokens/s", "CPU per token", "CPU per request", "Of that, main")
     table("Load", "Workers", *columns, "Busiest process", "Median TTFT", "Load generator's cores")
-    for workload in WORKLOADS:
+    for workload in map(WORKLOADS.get, names):
         with ExitStack() as stack:
             behaviour = stubs.Behaviour(workload.token_interval_s)
             fleet = stack.enter_context(stubs.running(PAIRS, behaviour))
@@ -119,11 +119,12 @@ def main():
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.router.workers", description=__doc__
     )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=3, help="measured in each round")
+    parser.add_argument("--seconds", type=float, default=2, help="measured in each round")
     options = parser.parse_args()
-    uvloop.run(run(options.workers, options.rounds, options.seconds))
+    uvloop.run(run(options.workloads, options.workers, options.rounds, options.seconds))
 
 
 if __name__ == "__main__":
