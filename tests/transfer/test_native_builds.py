@@ -11,8 +11,18 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 
-@pytest.mark.slow
-def test_under_the_sanitizers(tmp_path):
+@pytest.mark.parametrize(
+    "paths",
+    [
+        pytest.param(["tests/transfer"], id="transfer", marks=pytest.mark.slow),
+        pytest.param(
+            ["tests/router/test_native.py", "tests/router/upstream"],
+            id="router",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_under_the_sanitizers(tmp_path, paths):
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     if not Path(runtime).is_absolute():
         pytest.skip("this compiler has no AddressSanitizer runtime")
@@ -33,7 +43,6 @@ def test_under_the_sanitizers(tmp_path):
     show = [sys.executable, "-c", "from kvferry.transport import _native; print(_native.__file__)"]
     loaded = Path(subprocess.check_output(show, env=env, text=True).strip())
     assert loaded.is_relative_to(tmp_path) and b"__asan_report" in loaded.read_bytes()
-    tests = [sys.executable, "-m", "pytest", "-q", "-s", "-k", "not torch"]
-    tests += ["tests/transfer", "tests/router/test_native.py", "tests/router/upstream"]
+    tests = [sys.executable, "-m", "pytest", "-q", "-s", *paths, "-k", "not torch"]
     run = subprocess.run(tests, cwd=ROOT, env=env, text=True, capture_output=True)
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-4000:]
