@@ -249,6 +249,7 @@ async def test_a_stream_that_no_engine_repeats_ends_with_an_error(rig):
     await rig.start()
     rig.target.spelling = "{}!"
     task = await rig.begin()
+    await until(lambda: rig.router._telemetry.scaling._histograms["ttft"])  # The client has some.
     rig.engines[1].mark_dead("killed")
     rig.source.health = answer(500, {})
     _, body = await task
