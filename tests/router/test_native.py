@@ -1,6 +1,10 @@
 """The router's C functions, against the Python that would do the same."""
 
 import json
+import os
+import select
+import socket
+from contextlib import ExitStack
 
 import httptools
 import pytest
@@ -8,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kvferry.protocol.journal import END, ENTRY
-from kvferry.router._native import is_utf8, json_depth, lend, reclaim, sift
+from kvferry.router._native import is_utf8, json_depth, lend, pump, reclaim, sift
 from kvferry.router.api import routes
 from kvferry.router.request.journal.reply import _BLOCK
 from tests.router.stubs import ABORT, DONE, FINISH, TOKEN
@@ -109,6 +113,23 @@ def test_is_utf8_agrees_with_python_at_every_edge():
 
 
 _TAILS = (b"", b"\x80", b"A", b"\xbf\xbf", b"\x80\xc0", b"\xc0\x80")
+
+
+def test_a_late_event_does_not_reach_a_stream_of_another_routers_pump():
+    """That router would never get the notice, and its stream would stand still."""
+    with ExitStack() as opened:
+        engine, far, client, _ = map(
+            opened.enter_context, socket.socketpair() + socket.socketpair()
+        )
+        own, other = opened.enter_context(select.epoll()), opened.enter_context(select.epoll())
+        far.sendall(b"more than tokens")
+        lend(own.fileno(), engine.fileno(), client.fileno(), (), False, 1)
+        other.register(engine, select.EPOLLIN | select.EPOLLONESHOT)
+        reading, writing = os.pipe()
+        opened.callback(os.close, writing)
+        os.close(reading)  # The pump ends after the event that is already there.
+        pump(other.fileno(), writing)
+        assert reclaim(engine.fileno()) == (b"",) * 4
 
 
 def test_misuse_raises():

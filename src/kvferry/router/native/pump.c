@@ -85,9 +85,10 @@ static void stop(Stream *stream) {
     stream->is_stopped = true;
 }
 
-static void on_readable(int engine, int notices) {
+static void on_readable(int epoll, int engine, int notices) {
     pthread_mutex_lock(&streams_lock);
     Stream *stream = streams[engine];
+    if (stream && stream->epoll != epoll) stream = NULL; /* Another router has the number now. */
     if (stream) pthread_mutex_lock(&stream->lock);
     pthread_mutex_unlock(&streams_lock);
     if (!stream) return;
@@ -106,7 +107,7 @@ static int run(int epoll, int notices) {
         if (count < 0 && errno != EINTR) return errno;
         for (int index = 0; index < count; index++) {
             if (ready[index].data.fd == notices) return 0;
-            on_readable(ready[index].data.fd, notices);
+            on_readable(epoll, ready[index].data.fd, notices);
         }
     }
 }
