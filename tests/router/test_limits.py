@@ -6,10 +6,12 @@ import io
 import json
 import random
 import resource
+import select
 import socket
 import subprocess
 import sys
 from collections import Counter
+from urllib.parse import urlsplit
 
 import aiohttp
 import pytest
@@ -65,24 +67,29 @@ async def test_an_engine_may_refuse_a_large_body_before_it_has_read_it(rig):
     assert (await post(rig, 8 * LARGE_BYTES))[0] == 413
 
 
-async def test_with_few_descriptors_every_client_gets_an_answer(rig):
-    prefill, decode = await rig.add_stub(), await rig.add_stub()
-    decode.behave = stream(TOKEN, wait_for(finish := asyncio.Event()), END)
+async def start_with_descriptors(rig, limit, prefill, decode):
+    """A router in a process of its own. Returns its URL and a client."""
     flags = ["--prefill", prefill.url, "--decode", decode.url, "--port", "0"]
     router = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "kvferry", "router", *flags),
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit)),
     )
     rig.push_async_callback(router.wait)
     rig.callback(router.kill)
     log = b""
     while log.count(b"is ready") < 2 or b"serving at" not in log:
         log += await router.stderr.readuntil()
-    reading = asyncio.create_task(router.stderr.read())
+    rig.callback(asyncio.create_task(router.stderr.read()).cancel)
     url = log.partition(b"serving at ")[2].partition(b"/v1")[0].decode()
     connector = aiohttp.TCPConnector(limit=0)
-    http = await rig.enter_async_context(aiohttp.ClientSession(url, connector=connector))
+    return url, await rig.enter_async_context(aiohttp.ClientSession(url, connector=connector))
+
+
+async def test_with_few_descriptors_every_client_gets_an_answer(rig):
+    prefill, decode = await rig.add_stub(), await rig.add_stub()
+    decode.behave = stream(TOKEN, wait_for(finish := asyncio.Event()), END)
+    _, http = await start_with_descriptors(rig, 128, prefill, decode)
 
     async def ask():
         async with http.post(COMPLETIONS, json={"prompt": "a", "stream": True}) as reply:
@@ -96,7 +103,22 @@ async def test_with_few_descriptors_every_client_gets_an_answer(rig):
     assert counts.keys() == {200, 503} and counts[200] >= 20
     async with http.get("/status") as reply:
         assert not (await reply.json())["faults"]
-    reading.cancel()
+
+
+async def test_the_pump_leaves_descriptors_for_every_stream_within_the_limits(rig):
+    prefill, decode = await rig.add_stub(), await rig.add_stub()
+    decode.behave = stream(TOKEN, wait_for(finish := asyncio.Event()), END)
+    url, http = await start_with_descriptors(rig, 512, prefill, decode)
+    address, replies = ("127.0.0.1", urlsplit(url).port), []
+    # The limits are 229 connections and 152 requests.
+    idle = [rig.enter_context(socket.create_connection(address)) for _ in range(75)]
+    body = {"prompt": "a", "stream": True, "return_token_ids": True}  # So no event is changed.
+    for _ in range(150):
+        replies.append(await rig.enter_async_context(http.post(COMPLETIONS, json=body)))
+        assert replies[-1].status == 200, len(replies)
+    assert not select.select(idle, [], [], 0)[0], "idle connections were closed to make room"
+    finish.set()
+    assert {await reply.read() for reply in replies} == {TOKEN + END}
 
 
 async def test_a_large_compressed_body_does_not_wait_for_its_own_bytes(rig):

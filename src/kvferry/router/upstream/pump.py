@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import select
 import threading
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from kvferry.router._native import lend, pump, reclaim
 MAX_LOAN_S = 5.0  # A stream comes back with its next token after this, so that metrics see it.
 
 _NOTICE_BYTES = 4096
+# Each loan holds a descriptor. Clients may have half of them, and their engines a third.
+_FILE_SHARE = 1 / 8
 
 
 class Pumped(NamedTuple):
@@ -42,6 +45,8 @@ class Pump:
         """`on_stopped` must reclaim it. False if the host lacks descriptors, memory or threads."""
         try:
             self._running = self._running or self._start()
+            if len(self._on_stopped) >= self._max_loans:
+                return False
             lend(self._epoll.fileno(), engine, client, marks, has_journal, MAX_LOAN_S)
         except (OSError, MemoryError, RuntimeError):
             return False
@@ -60,6 +65,7 @@ class Pump:
             self._running = None
 
     def _start(self) -> ExitStack:
+        self._max_loans = int(_FILE_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         with ExitStack() as opened:
             self._epoll, loop = opened.enter_context(select.epoll()), asyncio.get_running_loop()
             reading, writing = os.pipe()
