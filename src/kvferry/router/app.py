@@ -119,6 +119,9 @@ class Router:
     def _new_slot(self, record: RequestRecord) -> limits.Slot:
         return limits.GateSlot(self.gate)
 
+    def _new_hold(self) -> limits.Hold:
+        return limits.BodyHold(self.gate.bodies)
+
     def _client_routes(self) -> list[web.RouteDef]:
         apis = routes.GENERATING | dict.fromkeys(routes.WITH_JSON, routes.PLAIN)
         work: dict[tuple[str, str], _ClientHandler] = {
@@ -210,7 +213,7 @@ class Router:
 
     async def _control(self, request: web.Request) -> web.Response:
         guards.check_control(request, self._settings.secret)
-        with closing(limits.BodyHold(self.gate.bodies)) as hold:
+        with closing(self._new_hold()) as hold:
             body = bytes(await limits.read_body(request, hold))
         return web.json_response(text=(await self.answer("control", body)).decode())
 

@@ -59,6 +59,8 @@ class Hold(Protocol):
 
     def resize(self, size: int) -> None: ...
 
+    def close(self) -> None: ...
+
 
 class Slot(Hold, Protocol):
     """All that one client request has of the limits, from its arrival until it leaves."""

@@ -1,4 +1,4 @@
-"""A router whose main process is the test, with two real worker processes."""
+"""A router whose main process is the test, with real worker processes."""
 
 import asyncio
 
@@ -26,9 +26,11 @@ def clients_of(worker, port):
 class WithWorkers:
     """A mixin for any rig."""
 
+    count = 2
+
     def serving(self, listener, grace_s):
         self.stopped, self.port = asyncio.Event(), listener.getsockname()[1]
-        return workers.serving(self.router, listener, 2, self.stopped.set, grace_s)
+        return workers.serving(self.router, listener, self.count, self.stopped.set, grace_s)
 
     @property
     def workers(self):

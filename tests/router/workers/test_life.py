@@ -3,8 +3,10 @@
 import asyncio
 import os
 import signal
+import socket
 import ssl
 import subprocess
+from dataclasses import replace
 
 import aiohttp
 import psutil
@@ -12,6 +14,7 @@ import pytest
 
 from kvferry.errors import ConfigError
 from kvferry.protocol.messages import Occupancy
+from kvferry.router.health.engine import DEFAULT_KIND
 from kvferry.router.workers import supervisor
 from tests.launch.command import Command
 from tests.router.stubs import COMPLETIONS, END, TOKEN, stream, until, wait_for
@@ -77,6 +80,15 @@ async def test_a_frozen_worker_is_passed_over_and_then_replaced(rig, monkeypatch
     await until(lambda: frozen not in rig.workers)
 
 
+@pytest.mark.long
+async def test_a_worker_says_why_it_gives_up_its_channel(rig, caplog):
+    await rig.start()
+    rig.engine.update(kind=replace(rig.engine.info.kind, name="of no backend"))
+    await until(lambda: "is started again" in caplog.text)
+    rig.engine.update(kind=DEFAULT_KIND)
+    assert "could not be handled" in caplog.text and "_take_facts" in caplog.text
+
+
 @pytest.mark.slow
 async def test_a_crash_loop_stops_the_router(rig):
     await rig.start()
@@ -92,17 +104,47 @@ async def test_a_crash_loop_stops_the_router(rig):
     assert not rig.workers
 
 
+@pytest.mark.slow
+async def test_a_worker_does_not_run_far_ahead_of_the_main_process(rig):
+    await rig.start(api_key="right")
+    request = b"GET /v1/models HTTP/1.1\r\nHost: a\r\nX-Request-Id: %b\r\n\r\n" % (b"a" * 300)
+    with socket.create_connection(("127.0.0.1", rig.port), 0.5) as client:
+        await until(lambda: sum(rig.spread) == 1)
+        # These calls block, so the main process reads nothing.
+        with pytest.raises(TimeoutError):
+            for sent in range(1, 5000):  # noqa: B007
+                client.sendall(request)
+                reply = b""
+                while not reply.endswith(b"}}"):
+                    reply += client.recv(4096)
+        await until(lambda: rig.router._telemetry.totals["requests"] == sent)
+
+
+@pytest.mark.slow
+async def test_details_of_the_wrong_type_end_no_worker(rig, caplog):
+    await rig.start()
+    before = rig.workers
+    rig.engine.update(details=["no ServerInfo"])
+    await until(lambda: caplog.text.count("is not of its return type") == 2)
+    assert (await rig.ask())[0] == 200 and rig.workers == before
+
+
 async def test_a_worker_that_cannot_start_is_an_error(rig, monkeypatch):
     monkeypatch.setattr("sys.executable", "/bin/false")
     with pytest.raises(ConfigError, match="exited with status 1 while the router was starting"):
         await rig.start()
 
 
-async def test_sigterm_to_all_its_processes_drains_every_worker(rig, command):
-    router = await command()
+@pytest.mark.parametrize(
+    ("number", "count"),
+    [(signal.SIGTERM, 2), pytest.param(signal.SIGINT, 4, marks=pytest.mark.long)],
+)
+async def test_a_signal_to_all_its_processes_drains_every_worker(rig, command, number, count):
+    router = await command("--workers", count)
+    assert len(workers_of(psutil.Process(router.process.pid))) == count
     asks = [asyncio.create_task(rig.ask(stream=True)) for _ in range(2)]
     await until(lambda: rig.decode.active == 2)
-    os.killpg(router.process.pid, signal.SIGTERM)
+    os.killpg(router.process.pid, number)
     await until(lambda: "stopping once" in router.output)
     for status, body in await asyncio.gather(rig.get("/health"), rig.get("/health")):
         assert (status, body["error"]["code"]) == (503, "draining")
@@ -132,6 +174,10 @@ async def test_only_the_main_process_listens_and_no_worker_outlives_it(rig, comm
     router = await command("--tls-cert", certificate, "--tls-key", "key.pem")
     rig.finish.set()
     trust = ssl.create_default_context(cafile=certificate)
+    (tmp_path / "key.pem").unlink()  # As one process would, new workers do without it.
+    for worker in workers_of(psutil.Process(router.process.pid)):
+        worker.kill()
+    await until(lambda: router.output.count("has started") == 4)
     async with rig.http.post(COMPLETIONS, json={"stream": True}, ssl=trust) as response:
         assert await response.read() == TOKEN + END
     main = psutil.Process(router.process.pid)

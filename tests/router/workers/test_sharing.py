@@ -1,6 +1,7 @@
 """What all workers have in common: limits, the queue, load, engines and counts."""
 
 import asyncio
+import itertools
 import json
 import logging
 import os
@@ -13,12 +14,14 @@ from kvferry.protocol.messages import Occupancy
 from kvferry.router import Tenant, admin
 from kvferry.router.api.large_body import LARGE_BYTES
 from kvferry.router.scheduling.budget import BURST
+from kvferry.router.workers import messages
 from kvferry.router.workers.budget import SharedRetryBudget
+from kvferry.router.workers.mirror import Mirror, MirroredEngine
 from tests.router import test_limits
 from tests.router.health.cores import KEY
 from tests.router.request.journal.test_moves import JournalRig, counted, text_of
 from tests.router.sglang_stubs import SglangRig
-from tests.router.stubs import END, ROLE, TOKEN, answer, hang, until
+from tests.router.stubs import END, ROLE, TOKEN, answer, hang, stream, until, wait_for
 from tests.router.workers.rig import WithWorkers, WorkersRig
 
 ONE_AT_A_TIME = Occupancy(10**6, 0, 0, 0, 1, 2048)
@@ -101,13 +104,64 @@ async def test_connections_are_limited_for_all_workers(rig, monkeypatch):
 
 
 @pytest.mark.slow
-async def test_clients_that_hang_up_at_any_point_leave_nothing_held(rig):
+async def test_an_admin_requests_body_counts_against_the_one_budget(rig):
+    await rig.start()
+    bodies, order = rig.router.gate.bodies, {"url": rig.decode.url}
+    _, writer = await asyncio.open_connection("127.0.0.1", rig.port)
+    with closing(writer):
+        head = f"POST {admin.PATH} HTTP/1.1\r\nHost: a\r\nX-Api-Key: {KEY.decode()}\r\n"
+        writer.write(f"{head}Content-Length: 200\r\n\r\n".encode() + b" " * 100)
+        await until(lambda: bodies.used_bytes == 100)
+    await until(lambda: not bodies.used_bytes)
+    async with rig.http.post(admin.PATH, json=order, headers={"X-Api-Key": KEY.decode()}) as reply:
+        assert reply.status == 200
+    await until(lambda: not bodies.used_bytes)
+
+
+@pytest.mark.slow
+async def test_a_request_that_passes_the_queue_is_logged_with_no_wait(rig, caplog):
+    caplog.set_level(logging.INFO, "kvferry.requests")
+    await rig.start()
+    await rig.heard_core(rig.decode, occupancy=Occupancy(10**6, 0, 0, 0, 8, 2048))
+    asks = await rig.hold(1, n=7)
+    asks.append(await rig.queue(n=2, stream=True, headers={"X-Request-Id": "waits"}))
+    urgent = rig.ask(priority=-1, stream=True, headers={"X-Request-Id": "passes"})
+    asks.append(asyncio.create_task(urgent))
+    await until(lambda: rig.decode.active == 2)
+    rig.finish.set()
+    await asyncio.gather(*asks)
+    await until(lambda: not rig.router._telemetry.in_flight)
+    lines = [json.loads(one.message) for one in caplog.records if one.name == "kvferry.requests"]
+    assert [line.get("request_id") for line in lines if "queue_ms" in line] == ["waits"]
+
+
+async def test_no_request_stays_on_an_engine_that_has_left():
+    async def request():
+        async with engine.load.track(1):
+            await hang(None)
+
+    mirror = Mirror(send := [].append, ids := itertools.count())
+    mirror.engines[0] = engine = MirroredEngine("http://127.0.0.1:1", "decode", 0, send, ids)
+    mirror.pool.add(engine)
+    requests = [asyncio.create_task(request())]
+    await until(lambda: engine.outstanding)
+    mirror.on_left(messages.EngineLeft(0))
+    requests.append(asyncio.create_task(request()))  # Its plan came just before.
+    await until(lambda: all(one.done() for one in requests))
+    assert all(isinstance(one.exception(), TimeoutError) for one in requests)
+
+
+@pytest.mark.parametrize(
+    "count", [pytest.param(2, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.long)]
+)
+async def test_clients_that_hang_up_at_any_point_leave_nothing_held(rig, count):
     async def client(rng):
         for _ in range(30):
             with suppress(TimeoutError):
                 async with asyncio.timeout(rng.expovariate(30)):
                     await rig.ask(stream=True)
 
+    rig.count = count
     await rig.start()
     await rig.heard_core(rig.decode, occupancy=Occupancy(10**6, 0, 0, 0, 4, 2048))
     await asyncio.gather(*(client(random.Random(seed)) for seed in range(16)))
@@ -120,6 +174,26 @@ async def test_clients_that_hang_up_at_any_point_leave_nothing_held(rig):
     loads = [engine.load for engine in rig.pool.engines]
     assert {(one.seqs, one.sent_seqs, one.work, len(one.open)) for one in loads} == {(0, 0, 0, 0)}
     assert await rig.ask(stream=True) == (200, ROLE + TOKEN + END)
+
+
+@pytest.mark.long
+async def test_four_workers_share_a_burst_and_outlive_one_of_them(rig):
+    rig.count = 4
+    await rig.start(decode=2)
+    rig.finish = asyncio.Event()
+    for stub in rig.decodes:
+        stub.behave = stream(TOKEN, wait_for(rig.finish), END)
+    asks = [asyncio.create_task(rig.ask(stream=True)) for _ in range(200)]
+    await until(lambda: sum(stub.active for stub in rig.decodes) == 200)
+    lost = rig.spread[0]
+    assert sum(rig.spread) == 200 and min(rig.spread) >= 40
+    rig.workers[0].kill()
+    await until(lambda: rig.router._telemetry.in_flight == 200 - lost)
+    rig.finish.set()
+    results = await asyncio.gather(*asks, return_exceptions=True)
+    assert results.count((200, TOKEN + END)) == 200 - lost
+    await until(lambda: not rig.router._telemetry.in_flight)
+    assert {(one.load.seqs, one.outstanding) for one in rig.pool.engines} == {(0, 0)}
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import operator
 import socket
 from collections.abc import Callable, Collection
@@ -15,11 +16,14 @@ _LENGTH_BYTES = 4
 
 encode = msgspec.msgpack.Encoder().encode
 
+logger = logging.getLogger(__name__)
+
 
 class Channel(asyncio.Protocol):
     """All that is sent in one turn of the event loop goes in one write, and is handled in one turn.
 
-    It has no back-pressure: the supervisor ends a worker that stops reading.
+    `send` never waits. The supervisor ends a worker that stops reading, and a worker begins no
+    request while `has_room` is clear.
     """
 
     def __init__(
@@ -35,6 +39,8 @@ class Channel(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._unsent: list[msgspec.Raw] = []
         self._unread = bytearray()
+        self.has_room = asyncio.Event()
+        self.has_room.set()
 
     async def connect(self, end: socket.socket) -> None:
         await self._loop.connect_accepted_socket(lambda: self, end)
@@ -65,14 +71,28 @@ class Channel(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self.flush()
 
+    def pause_writing(self) -> None:
+        self.has_room.clear()
+
+    def resume_writing(self) -> None:
+        self.has_room.set()
+
     def data_received(self, data: bytes) -> None:
+        self._unread += data
+        try:
+            self._read()
+        except Exception:
+            # The event loop would close first, and a worker's log goes through this channel.
+            logger.exception("a message between the router's processes could not be handled")
+            self.close()
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self._on_closed()
+
+    def _read(self) -> None:
         unread = self._unread
-        unread += data
         while len(unread) >= (end := _LENGTH_BYTES + int.from_bytes(unread[:_LENGTH_BYTES])):
             messages = self._decode(unread[_LENGTH_BYTES:end])
             del unread[:end]
             for message in messages:
                 self._on_message(message)
-
-    def connection_lost(self, _: Exception | None) -> None:
-        self._on_closed()

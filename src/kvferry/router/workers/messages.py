@@ -29,7 +29,7 @@ class Setup(msgspec.Struct):
 
     settings: Settings
     probing: Probing
-    tls: tuple[bytes, bytes | None] | None  # The paths of the certificate and its key.
+    tls: tuple[bytes, bytes | None] | None  # The contents of the certificate and its key.
     awaits_generating_engines: bool
     log_level: int
 
@@ -74,7 +74,7 @@ class Enter(Call):
 
 
 class Grow(Call):
-    """Its id is that of the slot."""
+    """Its id is that of a slot. Any other holds the bytes of an admin request, until `End`."""
 
     body_bytes: int
 
@@ -245,7 +245,7 @@ class Planned(Holders):
 
 
 class Waited(Message):
-    """A request has entered the queue, or is about to leave it."""
+    """A request has entered the queue, or has left it. In one write, it may follow the answer."""
 
     id: int
     lacks: Role

@@ -124,6 +124,17 @@ def _plain_details(engine: Engine) -> object:
         return None
 
 
+def _typed_details(engine: Engine, prober: Prober, plain: object) -> object:
+    """One backend's wrong annotation must not end every worker."""
+    if plain is None:
+        return None
+    try:
+        return msgspec.convert(plain, get_type_hints(prober.describe).get("return", Any))
+    except (NameError, TypeError, ValueError) as error:
+        logger.error("what `describe` found of %s is not of its return type: %s", engine, error)
+        return None
+
+
 def _brief(status: EngineStatus) -> EngineStatus:
     sharing = status.sharing and replace_fields(status.sharing, keys=None)
     return replace_fields(status, layouts=(), unreached=(), sharing=sharing)
@@ -136,11 +147,19 @@ class MirroredLoad(Load):
         super().__init__()
         self._number, self._send, self._ids = number, send, ids
         self._held: dict[OpenRequest, int] = {}
+        self._has_left = False
+
+    def on_left(self) -> None:
+        """The main process knew of no request on it. Nothing would notice if one now hung."""
+        self._has_left = True
+        self.abort()
 
     def begin(self, request: OpenRequest, cost: float) -> None:
         super().begin(request, cost)
         self._held[request] = id = next(self._ids)
         self._send(messages.Opened(id, self._number, cost))
+        if self._has_left:
+            self.abort()
 
     def end(self, request: OpenRequest, cost: float, succeeded: bool) -> None:
         super().end(request, cost, succeeded)
@@ -153,6 +172,8 @@ class MirroredLoad(Load):
 
 class MirroredEngine(Engine):
     """A worker's copy of an engine."""
+
+    load: MirroredLoad
 
     def __init__(self, url: str, role: Role, number: int, send: Send, ids: Iterator[int]) -> None:
         super().__init__(url, role)
@@ -174,7 +195,7 @@ class Mirror:
 
     def __init__(self, send: Send, ids: Iterator[int]) -> None:
         self.pool = Pool()
-        self.engines: dict[int, Engine] = {}
+        self.engines: dict[int, MirroredEngine] = {}
         self.probers: Iterable[Prober] = ()
         self._send, self._ids = send, ids
 
@@ -208,6 +229,7 @@ class Mirror:
     def on_left(self, message: messages.EngineLeft) -> None:
         if engine := self.engines.pop(message.engine, None):
             self.pool.discard(engine)
+            engine.load.on_left()
 
     def take_replies(self) -> dict[int, int]:
         replies = {number: n for number, one in self.engines.items() if (n := one.load.replies)}
@@ -217,10 +239,9 @@ class Mirror:
 
     def _take_facts(self, engine: Engine, facts: EngineFacts) -> None:
         prober = next(one for one in self.probers if one.kind.name == facts.kind)
-        kind: Any = get_type_hints(prober.describe).get("return", Any)
         engine.update(
             kind=prober.kind,
-            details=None if facts.details is None else msgspec.convert(facts.details, kind),
+            details=_typed_details(engine, prober, facts.details),
             priority_sign=facts.priority_sign,
             models=facts.models,
             metrics=EngineMetrics(status_ports=facts.status_ports),

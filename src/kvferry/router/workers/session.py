@@ -14,7 +14,7 @@ from kvferry.router.api.large_body import LARGE_BYTES
 from kvferry.router.app import Router, internal_error
 from kvferry.router.health.engine import Engine
 from kvferry.router.health.load import Reservation, Size
-from kvferry.router.limits import GateSlot
+from kvferry.router.limits import BodyHold, GateSlot
 from kvferry.router.scheduling.admission import Waiter
 from kvferry.router.scheduling.reuse import Holders
 from kvferry.router.scheduling.scheduler import DECODE_COST, Plan, Query
@@ -43,6 +43,7 @@ class _Holdings:
     """All that a worker has or waits for, by its ids."""
 
     slots: dict[int, tuple[GateSlot, str, float]] = field(default_factory=dict)  # Route, arrival.
+    bodies: dict[int, BodyHold] = field(default_factory=dict)  # Of admin requests.
     tasks: dict[int, asyncio.Task[None]] = field(default_factory=dict)
     waiters: dict[int, Waiter] = field(default_factory=dict)
     reservations: dict[int, tuple[Engine, Reservation]] = field(default_factory=dict)
@@ -67,10 +68,11 @@ class Session:
         self._publisher, self._engines, self._catch_up = publisher, publisher.engines, catch_up
         self._on_worker_tick, self._held = on_tick, _Holdings()
         self._will_advance = False
+        self._submitted: Waiter | None = None  # Until `submit` returns, its `lacks` may change.
         self._handlers: dict[type[messages.Message], Callable[[Any], None]] = {
             messages.Enter: self._on_enter,
             messages.Grow: self._on_grow,
-            messages.Resize: lambda one: self._held.slots[one.id][0].resize(one.body_bytes),
+            messages.Resize: lambda one: self._hold(one.id).resize(one.body_bytes),
             messages.Leave: lambda one: self._leave(one.id, one.record),
             messages.AskPlan: self._on_ask_plan,
             messages.Withdraw: self._on_withdraw,
@@ -99,7 +101,7 @@ class Session:
     def close(self) -> None:
         """Take back all that the worker held. Its requests are counted and logged as failed."""
         held = self._held
-        for id in [*held.waiters, *held.tasks, *held.open, *held.reservations]:
+        for id in [*held.waiters, *held.tasks, *held.open, *held.reservations, *held.bodies]:
             self._end(id)
         for tenant in list(held.running.elements()):
             self._finish(tenant)
@@ -154,6 +156,8 @@ class Session:
             self._fleet.admission.withdraw(waiter)
         elif task := held.tasks.pop(id, None):
             task.cancel()
+        if body := held.bodies.pop(id, None):
+            body.close()
 
     def _advance(self) -> None:
         self._will_advance = False
@@ -168,17 +172,22 @@ class Session:
         self._on_grow(message)
 
     def _on_grow(self, message: messages.Enter | messages.Grow) -> None:
-        slot, size = self._held.slots[message.id][0], message.body_bytes
+        hold, size = self._hold(message.id), message.body_bytes
 
         async def wait_for_room() -> None:
-            await slot.grow(size)
+            await hold.grow(size)
             self._send(messages.Granted(message.id))
 
         if size > LARGE_BYTES:
             self._start(message.id, wait_for_room())
         else:
-            slot.grow_at_once(size)
+            hold.grow_at_once(size)
             self._send(messages.Granted(message.id))
+
+    def _hold(self, id: int) -> BodyHold:
+        if entered := self._held.slots.get(id):
+            return entered[0]
+        return self._held.bodies.setdefault(id, BodyHold(self._router.gate.bodies))
 
     def _leave(self, id: int, record: RequestRecord) -> None:
         self._end(id)
@@ -206,19 +215,21 @@ class Session:
             return
         tenant, priority = self._tenants[call.place[0]], int(call.place[1], 16)
         waiter = Waiter(query, tenant, priority, partial(self._on_decision, call.id))
-        self._held.waiters[call.id] = waiter
+        self._held.waiters[call.id] = self._submitted = waiter
         try:
             fleet.admission.submit(waiter)
         except Exception:
             self._end(call.id)
             raise
-        if call.id in self._held.waiters and waiter.lacks:
+        finally:
+            self._submitted = None
+        if waiter.lacks:
             self._send(messages.Waited(call.id, waiter.lacks))
             fleet.watch_queue()
 
     def _on_decision(self, id: int, outcome: Plan | ApiError | None) -> None:
         waiter = self._held.waiters.pop(id)
-        if waiter.lacks:
+        if waiter.lacks and waiter is not self._submitted:
             self._send(messages.Waited(id, waiter.lacks))
         if isinstance(outcome, ApiError):
             self._on_error(id, outcome)

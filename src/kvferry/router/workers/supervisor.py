@@ -53,9 +53,8 @@ async def serving(
 ) -> AsyncIterator[None]:
     """As `server.serving`, on `count` workers. One needs no process of its own.
 
-       `tls` is a certificate and its key.
-    If a worker cannot be kept running, `stop` is called, and
-       the block's end raises WorkersFailed.
+    `tls` is a certificate and its key. If a worker cannot be kept running, `stop` is called, and
+    the block's end raises WorkersFailed.
     """
     context = tls and server.load_tls(*tls)  # Bad files are reported before any worker starts.
     if count == 1:
@@ -209,10 +208,11 @@ class Supervisor:
 
     def _encode_setup(self, tls: tuple[Path, Path | None] | None) -> bytes:
         fleet = self._fleet
-        paths = tls and (os.fsencode(tls[0]), os.fsencode(tls[1]) if tls[1] else None)
+        # Read now, since the files may be gone or changed when a worker is replaced.
+        pems = tls and (tls[0].read_bytes(), tls[1].read_bytes() if tls[1] else None)
         awaits, level = fleet.pool.awaits_generating_engines, logger.getEffectiveLevel()
         try:
-            return encode(messages.Setup(fleet.settings, fleet.probing, paths, awaits, level))
+            return encode(messages.Setup(fleet.settings, fleet.probing, pems, awaits, level))
         except OverflowError:
             raise ConfigError("with several workers, every limit must fit into 64 bits") from None
 

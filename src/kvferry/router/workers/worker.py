@@ -8,16 +8,19 @@ import ssl
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import uvloop
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from kvferry.router import server
 from kvferry.router.app import OwnRoute, Router
 from kvferry.router.fleet import Fleet
-from kvferry.router.limits import Slot
+from kvferry.router.limits import Hold, Slot
 from kvferry.router.telemetry.request_log import MAX_TEXT_CHARS, RequestRecord
 from kvferry.router.tenants import Tenant
 from kvferry.router.workers import messages
@@ -37,16 +40,11 @@ def main(channel: int, connections: int, budget: int) -> None:
     uvloop.run(run())
 
 
-class _Slot:
-    """A `Slot` at the main process's gate."""
+class _Hold:
+    """A `Hold` on the main process's budget."""
 
-    def __init__(self, link: Link, route: str) -> None:
-        self.size, self._link, self._route, self._id = 0, link, route, next(link.ids)
-
-    async def admit(self, tenant: Tenant, size: int) -> None:
-        link = self._link
-        await link.call(messages.Enter(self._id, self._route, link.tenants[tenant], size))
-        self.size = size
+    def __init__(self, link: Link) -> None:
+        self.size, self._link, self._id = 0, link, next(link.ids)
 
     async def grow(self, size: int) -> None:
         await self._link.call(messages.Grow(self._id, size))
@@ -55,6 +53,22 @@ class _Slot:
     def resize(self, size: int) -> None:
         self.size = size
         self._link.send(messages.Resize(self._id, size))
+
+    def close(self) -> None:
+        self._link.send(messages.End(self._id))
+
+
+class _Slot(_Hold):
+    """A `Slot` at the main process's gate."""
+
+    def __init__(self, link: Link, route: str) -> None:
+        super().__init__(link)
+        self._route = route
+
+    async def admit(self, tenant: Tenant, size: int) -> None:
+        link = self._link
+        await link.call(messages.Enter(self._id, self._route, link.tenants[tenant], size))
+        self.size = size
 
     def leave(self, record: RequestRecord) -> None:
         for name in ("request_id", "traceparent", "model"):  # These are the client's own.
@@ -80,6 +94,9 @@ class _WorkerRouter(Router):
 
     def _new_slot(self, record: RequestRecord) -> Slot:
         return _Slot(self._link, record.route)
+
+    def _new_hold(self) -> Hold:
+        return _Hold(self._link)
 
 
 class _LogForwarder(logging.Handler):
@@ -107,6 +124,7 @@ class _Worker:
         self._budget = fleet.scheduler.retry_budget = SharedRetryBudget(budget, time.monotonic())
         router = _WorkerRouter(link, fleet)
         fleet.pool.awaits_generating_engines = setup.awaits_generating_engines
+        router.app.middlewares.append(self._wait_for_channel)
         self._clients = clients = server.Clients(router, setup.tls and _load_tls(*setup.tls))
         answers = (messages.Granted, messages.Refused, messages.Holders, messages.Planned)
         handlers: dict[type[messages.Message], Callable[[Any], None]] = {
@@ -132,7 +150,7 @@ class _Worker:
             )
             server.calm_garbage_collector()
             connections.setblocking(False)
-            self._loop.add_reader(connections, self._take_connection, connections)
+            self._loop.add_reader(connections, self._take_connections, connections)
             ticking = asyncio.create_task(self._keep_ticking())
             await self._stop.wait()
             self._loop.remove_reader(connections)
@@ -140,14 +158,19 @@ class _Worker:
         self._channel.close()
         await self._closed.wait()
 
-    def _take_connection(self, connections: socket.socket) -> None:
-        try:
-            data, descriptors, *_ = socket.recv_fds(connections, 1, 1)
-        except (BlockingIOError, ConnectionError):
-            return
-        self._taken += len(data)  # Also one that the kernel has closed, for lack of descriptors.
-        for descriptor in descriptors:
-            self._clients.take(socket.socket(fileno=descriptor))
+    @web.middleware
+    async def _wait_for_channel(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """A request with a wrong key awaits no answer, so such reports could pile up for ever."""
+        await self._channel.has_room.wait()
+        return await handler(request)
+
+    def _take_connections(self, connections: socket.socket) -> None:
+        """All that wait, since a busy worker's turns of the event loop are long."""
+        with suppress(BlockingIOError, ConnectionError):
+            while (received := socket.recv_fds(connections, 1, 1))[0]:
+                self._taken += 1  # Also one that the kernel has closed, for lack of descriptors.
+                for descriptor in received[1]:
+                    self._clients.take(socket.socket(fileno=descriptor))
 
     async def _keep_ticking(self) -> None:
         while True:
@@ -175,4 +198,7 @@ class _Worker:
 
 
 def _load_tls(certificate: bytes, key: bytes | None) -> ssl.SSLContext:
-    return server.load_tls(Path(os.fsdecode(certificate)), Path(os.fsdecode(key)) if key else None)
+    """`ssl` loads only from a path."""
+    with open(os.memfd_create("tls"), "wb", buffering=0) as file:
+        file.write((key or b"") + b"\n" + certificate)
+        return server.load_tls(Path(f"/proc/self/fd/{file.fileno()}"), None)
