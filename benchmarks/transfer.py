@@ -86,7 +86,7 @@ def speed(rounds):
                 for transport, settings in nixl_peer.SETTINGS.items():
                     for name, setting in settings.items():
                         contenders[transport, name] = pair.add_nixl(f"{transport} {name}", setting)
-                times = pair.measure(contenders, rounds * (10 if workload is TINY else 1))
+                times = pair.measure(contenders, rounds * {TINY: 10, SMALL: 3, LARGE: 1}[workload])
             for transport in TRANSPORTS:
                 best_s, best = min((times[transport, s], s) for s in nixl_peer.SETTINGS[transport])
                 pages = "2 MiB" if huge_pages else "4 KiB"

@@ -16,7 +16,8 @@ from kvferry.transport.base import Answer, Ask, Site, Transport, Wire
 from kvferry.transport.stream import StreamWire
 
 DIRECTORY = Path("/dev/shm")
-RING_BYTES = _native.RING_HEADER_BYTES + (512 << 10)
+# With a ring of 512 KiB, which fits a core's own cache, large pulls were a sixth slower.
+RING_BYTES = _native.RING_HEADER_BYTES + (2 << 20)
 
 
 class Shm(Transport):
