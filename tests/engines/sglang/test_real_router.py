@@ -131,8 +131,10 @@ def occupancy(engine):
 def test_the_status_says_how_full_an_engine_is(router):
     body = GREEDY | STREAM | {"prompt": random_prompt(200, 9), "max_tokens": 3000}
     with router.http.stream("POST", COMPLETIONS, json=body | {"ignore_eos": True}):
-        wait_until(lambda: occupancy(router.decode).seqs == 1, "the request to count")
+        # SGLang's health check also counts as a sequence, of one token.
+        wait_until(lambda: occupancy(router.decode).used_tokens > 2, "the request to count")
         now = occupancy(router.decode)
         assert 200 <= now.used_tokens < now.cache_tokens and now.max_seqs and now.batch_tokens
+        assert now.seqs == 1
     for engine in (router.prefill, router.decode):
         wait_until(lambda one=engine: not occupancy(one).seqs + occupancy(one).used_tokens, "room")

@@ -1,11 +1,12 @@
 """Holds up a real engine's forward passes, by files, since a stuck engine takes no orders."""
 
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
 from kvferry import TransferError
+from kvferry.transfer import notices
 from kvferry.transfer.client_connection import ClientConnection
 from tests.support.waiting import wait_until
 
@@ -29,10 +30,11 @@ class Extension:
     def set_cut_off(self, is_cut_off):
         """While it is, no connection to a sender opens, as behind a firewall."""
         if is_cut_off:
-            self._cut = mock.patch.multiple(ClientConnection, open=_refuse, is_open=False)
-            self._cut.start()
+            self._cut = ExitStack()
+            for kind in (ClientConnection, notices._Connection):
+                self._cut.enter_context(mock.patch.multiple(kind, open=_refuse, is_open=False))
         else:
-            self._cut.stop()
+            self._cut.close()
 
 
 def _refuse(connection):
