@@ -107,6 +107,7 @@ def cut(fleet, tmp_path_factory):
         yield cut
 
 
+@pytest.mark.slow
 def test_each_turn_is_handed_off_and_the_prefill_engine_stores_nothing(fleet):
     talk, before = Conversation(fleet, "handed off"), stored_ids(fleet.prefill)
     for fields in (CALL, {"stream": True}, CALL | {"stream": True}, {}):
@@ -119,6 +120,7 @@ def test_each_turn_is_handed_off_and_the_prefill_engine_stores_nothing(fleet):
     assert stored_ids(fleet.prefill) == before
 
 
+@pytest.mark.slow
 def test_only_a_router_can_read_or_lend_a_response(fleet):
     first = asking("responses", input="Where to?")(fleet.routed)
     export = wire.ExportResponses([first.id])
