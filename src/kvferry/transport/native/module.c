@@ -18,9 +18,10 @@ typedef struct {
 static const char SEAL_MARK[8] = "KVF-HELD";
 static const char LENT_MARK[8] = "KVF-LENT"; /* The seal follows when `taken` has been sent. */
 
-/* Lending saves a copy, but costs a round trip, and some work for each page. */
+/* Lending saves a copy, but costs a round trip, and as much for a part of a page as for all. */
 #define MIN_LENT_BYTES (1 << 20)
-#define MIN_LENT_RUN_BYTES 4096
+#define PAGE_BYTES 4096
+#define MIN_LENT_BYTES_PER_PAGE (PAGE_BYTES * 7 / 8)
 #define MAX_TAKEN_BYTES 256
 #define WALK_STEP_BYTES (1 << 20) /* how often a walk looks at the stop flag */
 
@@ -43,13 +44,14 @@ static int move_framing(Move move, const Call *call, void *bytes, size_t size) {
 }
 
 static bool is_worth_lending(Cursor cursor) {
-    int64_t size = 0, runs = 0;
+    int64_t size = 0, pages = 0;
     for (const Span *span = cursor.span; span < cursor.end; span++) {
         int64_t count = (cursor.blocks[span->group + 1] - cursor.blocks[span->group]) * span->runs;
-        runs += count;
+        int64_t reach = span->address % PAGE_BYTES + span->run_bytes; /* as in the first block */
+        pages += count * ((reach + PAGE_BYTES - 1) / PAGE_BYTES);
         size += count * span->run_bytes;
     }
-    return size >= MIN_LENT_BYTES && size >= runs * MIN_LENT_RUN_BYTES;
+    return size >= MIN_LENT_BYTES && size >= pages * MIN_LENT_BYTES_PER_PAGE;
 }
 
 /* Returns when the receiver has said that it has every byte, so that none is still to be read. */
