@@ -54,27 +54,31 @@ def test_stripes_that_see_an_offer_fill_in_different_segments_leave_no_hole(stri
     rng, blocks = random.Random(seed), list(range(16))
     striped.source, striped.target = cache(1, layers=6), cache(layers=6)
     sender, receiver = striped.sender(), striped.receiver()
-    send, segments, late = sender._memory.send, Counter(), threading.Event()
+    send, wires, late = sender._memory.send, [], threading.Event()
     striped.callback(late.set)
 
     def delay_all_but_one(wire, *rest):
-        segments[wire] += 1
-        if wire is not next(iter(segments)):
+        wires.append(wire)
+        if wire is not wires[0]:
             assert late.wait(WAIT_S)
         send(wire, *rest)
+
+    def segments_ahead():
+        return wires.count(wires[0]) if wires else 0
 
     sender._memory.send = delay_all_but_one
     offer = sender.open(binding=BINDING)
     pull = receiver.pull(offer.ticket, blocks[::-1], binding=BINDING)
     wait_until(lambda: len(sender._table._reads) == 4, "the stripes")
-    for step, chunk in enumerate(np.split(blocks, sorted(rng.sample(range(1, 16), 4))), 1):
+    for chunk in np.split(blocks, sorted(rng.sample(range(1, 16), 4))):
+        before = segments_ahead()
         offer.fill_by_layer(chunk)
         offer.add_layer(rng.choice(list(striped.source)))
-        wait_until(lambda step=step: max(segments.values(), default=0) >= step, "a segment")
+        wait_until(lambda before=before: segments_ahead() > before, "a segment")
     offer.fill([])
     late.set()
     pull.result(WAIT_S)
-    assert len(segments) == 4 and len(set(segments.values())) > 1
+    assert len(set(wires)) == 4 and len(set(Counter(wires).values())) > 1
     striped.assert_moved(blocks, blocks[::-1])
 
 
