@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import logging
-import os
 import random
 from contextlib import closing, suppress
 
@@ -17,6 +16,7 @@ from kvferry.router.scheduling.budget import BURST
 from kvferry.router.workers import messages
 from kvferry.router.workers.budget import SharedRetryBudget
 from kvferry.router.workers.mirror import Mirror, MirroredEngine
+from kvferry.utils.memfd import memfd_create
 from tests.router import test_limits
 from tests.router.health.cores import KEY
 from tests.router.request.journal.test_moves import JournalRig, counted, text_of
@@ -300,7 +300,7 @@ async def test_workers_know_what_sglang_engines_have_said_of_themselves():
 
 
 def test_workers_take_from_one_retry_budget():
-    with open(os.memfd_create("budget")) as file:
+    with open(memfd_create("budget")) as file:
         one, other = (SharedRetryBudget(file.fileno(), 0) for _ in range(2))
         assert sum(budget.take(0) for budget in [one, other] * int(BURST)) == BURST
         for _ in range(10):

@@ -26,6 +26,7 @@ from kvferry.router.workers import messages
 from kvferry.router.workers.channel import encode
 from kvferry.router.workers.mirror import Publisher
 from kvferry.router.workers.session import Session
+from kvferry.utils.memfd import memfd_create
 
 MAX_WORKERS = 64
 MAX_DEATHS = 5  # Of one worker and those that replace it, within the window.
@@ -156,7 +157,7 @@ class Supervisor:
         self._is_serving = self._is_stopping = self._is_crowded = False
         self._turns, self._flushes = itertools.count(1), itertools.count(1)
         setup = self._encode_setup(tls)
-        self._setup, self._budget = os.memfd_create("setup"), os.memfd_create("retry budget")
+        self._setup, self._budget = memfd_create("setup"), memfd_create("retry budget")
         os.write(self._setup, setup)
         self._publisher = Publisher(router.pool, self._broadcast)
         self._fleet.on_avoided = self._on_avoided

@@ -27,6 +27,7 @@ from kvferry.router.workers import messages
 from kvferry.router.workers.budget import SharedRetryBudget
 from kvferry.router.workers.channel import Channel
 from kvferry.router.workers.fleet import Link, WorkerFleet
+from kvferry.utils.memfd import memfd_create
 
 
 def main(channel: int, connections: int, budget: int) -> None:
@@ -199,6 +200,6 @@ class _Worker:
 
 def _load_tls(certificate: bytes, key: bytes | None) -> ssl.SSLContext:
     """`ssl` loads only from a path."""
-    with open(os.memfd_create("tls"), "wb", buffering=0) as file:
+    with open(memfd_create("tls"), "wb", buffering=0) as file:
         file.write((key or b"") + b"\n" + certificate)
         return server.load_tls(Path(f"/proc/self/fd/{file.fileno()}"), None)

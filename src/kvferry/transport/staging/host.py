@@ -1,6 +1,5 @@
 """Host memory that another process of this user can map. It has no name that could be left over."""
 
-import ctypes
 import mmap
 import os
 import re
@@ -9,8 +8,8 @@ import weakref
 import numpy as np
 
 from kvferry.protocol.ids import new_id
+from kvferry.utils.memfd import memfd_create
 
-_CLOSE_ON_EXEC = 1
 _HANDLE = re.compile(rb"(/proc/\d+/fd/\d+) (kvferry-[0-9a-f]{32})")
 
 
@@ -19,10 +18,7 @@ class HostAllocation:
 
     def __init__(self, size_bytes: int) -> None:
         name = f"kvferry-{new_id()}"
-        # Some builds of Python, such as conda-forge's, lack `os.memfd_create`.
-        fd = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
-        if fd < 0:
-            raise OSError(ctypes.get_errno(), "cannot make shared memory")
+        fd = memfd_create(name)
         weakref.finalize(self, os.close, fd)
         os.ftruncate(fd, size_bytes)
         self._memory = np.frombuffer(mmap.mmap(fd, size_bytes), np.uint8)
