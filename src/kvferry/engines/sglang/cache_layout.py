@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kvferry.engines.sglang.aux_rows import AuxRows
 from kvferry.errors import ConfigError
 from kvferry.layout import Cache, Cuts, Place
 
@@ -83,25 +84,10 @@ class PagedCache:
             skips.append(0 if is_slotted else self.count(tokens) - len(blocks[-1]))
         return blocks, skips
 
-    def pack(self, row: int) -> None:
-        self._packed[row].copy_(torch.cat([buffer[row] for buffer in self._aux]))
-
-    def unpack(self, row: int) -> None:
-        parts = self._packed[row].to(self._memory.aux_device).split(self._aux_sizes)
-        torch._foreach_copy_([buffer[row] for buffer in self._aux], parts)
-
     def _add_aux(self, buffers: _Buffers) -> None:
-        """They are packed into one layer beside the cache, which may be on another device.
-
-        So SGLang also sees a first token only after it has been verified.
-        """
-        self._aux = [_view(*buffer, self._memory.aux_device) for buffer in buffers]
-        self._aux_sizes = [buffer.shape[1] for buffer in self._aux]
-        rows, size_bytes = len(self._aux[0]), sum(self._aux_sizes)
-        padded_bytes = -(-size_bytes // 64) * 64
-        layer = torch.zeros(rows, padded_bytes, dtype=torch.uint8, device=self._memory.device)
-        self._packed = layer[:, :size_bytes]
-        self._layers["aux"] = layer.view(rows, 1, 1, 1, -1)
+        views = [_view(*buffer, self._memory.aux_device) for buffer in buffers]
+        self.aux = AuxRows(views, self._memory.device)
+        self._layers["aux"] = self.aux.layer
         self._cuts["aux"] = Cuts(by_head=True, is_state=True)  # Every rank has the same.
         self._groups.append(["aux"])
 

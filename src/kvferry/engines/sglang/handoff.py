@@ -184,7 +184,7 @@ class PrefillHandoff(Handoff):
                 blocks, skips = cache.chunk(pages, skip)
                 self._offer.fill(blocks, last=False, skip=skips, after=after)
             else:
-                cache.pack(self._row)
+                cache.aux.pack(self._row)
                 blocks, skips = cache.last_chunk(pages, skip, self._row, states, tokens)
                 self._offer.fill(blocks, tokens=tokens, skip=skips)
             self.size_bytes += cache.size_bytes(blocks)
@@ -234,7 +234,7 @@ class DecodeHandoff(Handoff):
             is_matched = self.entry is not None and self.entry.ticket is not None
             return Poll.WAITING_FOR_INPUT if is_matched else Poll.BOOTSTRAPPING
         if self._row is not None:
-            self._plugin.pages.unpack(self._row)
+            self._plugin.pages.aux.unpack(self._row)
             self._row = None
         return Poll.SUCCESS
 
