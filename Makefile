@@ -35,6 +35,9 @@ DONE := $(VENV)/.done
 INSTALL := $(BIN)/python -m pip install --quiet --compile --no-warn-conflicts
 PINS := requirements/constraints.txt
 NATIVE := $(wildcard setup.py src/kvferry/*/native/*.[ch])
+TRANSPORT_FILES := $(PINS) $(wildcard requirements/transports*.txt) scripts/install-transports
+INSTALL_TRANSPORTS := scripts/install-transports --compile \
+	$$([ $(ENGINE) != cpu ] && nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo --cpu)
 
 # The scheduler tests also run on the newest vLLM. It cannot serve on a CPU, but its scheduler
 # runs there, on the older release's dependencies.
@@ -78,7 +81,7 @@ test-newest-vllm: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
 test-slow: test-newest-vllm $(DONE)/trainers $(DONE)/transports $(DONE)/kubernetes
 	$(BIN)/pytest -m 'slow and not long'
 
-test-long: setup sglang $(DONE)/vllm-$(NEWEST_VLLM) \
+test-long: setup $(DONE)/sglang-transports $(DONE)/vllm-$(NEWEST_VLLM) \
 		$(DONE)/dev $(DONE)/trainers $(DONE)/transports $(DONE)/ray $(DONE)/kubernetes
 	$(BIN)/pytest -m long
 	$(PYTEST_ON_NEWEST_VLLM) -m long
@@ -103,7 +106,7 @@ fuzz: $(DONE)/project
 	@$(INSTALL) -c $(PINS) atheris
 	$(BIN)/python -m tests.protocol.fuzz
 
-bench: setup $(DONE)/dev $(DONE)/transports $(DONE)/sglang-bench $(DONE)/smg
+bench: setup $(DONE)/dev $(DONE)/transports $(DONE)/sglang-transports $(DONE)/smg
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.pull_stages
 	$(BIN)/python -m benchmarks.striping
@@ -151,7 +154,8 @@ $(DONE)/sglang: $(DONE)/sglang-engine pyproject.toml $(NATIVE)
 	@$(SGLANG)/bin/python -m pip install --quiet --no-warn-conflicts -e .
 	@touch $@
 
-$(DONE)/sglang-bench: $(DONE)/sglang requirements/sglang-bench.txt
+$(DONE)/sglang-transports: $(DONE)/sglang $(TRANSPORT_FILES) requirements/sglang-bench.txt
+	$(SGLANG)/bin/python $(INSTALL_TRANSPORTS)
 	$(SGLANG)/bin/python -m pip install --quiet --no-deps -r requirements/sglang-bench.txt
 	@touch $@
 
@@ -159,9 +163,8 @@ $(DONE)/dev: $(DONE)/venv $(PINS) requirements/dev.txt
 	$(INSTALL) -r requirements/dev.txt
 	@touch $@
 
-$(DONE)/transports: $(DONE)/engine $(PINS) $(wildcard requirements/transports*.txt) scripts/install-transports
-	$(BIN)/python scripts/install-transports --compile \
-		$$([ $(ENGINE) != cpu ] && nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo --cpu)
+$(DONE)/transports: $(DONE)/engine $(TRANSPORT_FILES)
+	$(BIN)/python $(INSTALL_TRANSPORTS)
 	@touch $@
 
 # Little of these is ever imported, so compiling them all would cost more than it saves.

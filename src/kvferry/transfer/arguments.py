@@ -15,7 +15,7 @@ SPILL_AFTER_S = 0.5
 EVICT_BYTES = 1 << 30  # an engine's default
 PULL_TIMEOUT_S = 30.0
 
-_MAX_SECONDS = 7 * 24 * 3600
+MAX_SECONDS = 7 * 24 * 3600
 _MAX_COUNT = 2**30
 _SEQUENCES = (list, tuple)
 _INTEGERS = (int, np.integer)
@@ -61,8 +61,8 @@ def check_binding(binding: object) -> bytes:
 def check_seconds(name: str, value: object, error: type[KVFerryError] = UsageError) -> float:
     if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise error(f"{name} must be a number of seconds, not {value!r:.80}")
-    if not 0 < value <= _MAX_SECONDS:
-        raise error(f"{name} must be above 0 and at most {_MAX_SECONDS} (a week), not {value}")
+    if not 0 < value <= MAX_SECONDS:
+        raise error(f"{name} must be above 0 and at most {MAX_SECONDS} (a week), not {value}")
     return float(value)
 
 

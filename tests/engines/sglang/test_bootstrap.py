@@ -155,12 +155,41 @@ def test_an_idle_connection_is_closed_and_opened_again_on_demand(server, monkeyp
         ("{", "it is a JSON object with: transport, "),
         ('{"lease": 1}', "unknown field `lease`"),
         ('{"meet_timeout_s": 0}', "meet_timeout_s must be above 0"),
-        ('{"transport": "nixl"}', "must be auto, shm or tcp, not 'nixl'"),
+        ('{"transport": "pigeon"}', "pigeon"),
+        ('{"quarantine_share": 2}', "quarantine_share"),
+        ("[]", "Expected `object`"),
     ],
 )
 def test_bad_settings_are_named(monkeypatch, text, message):
     monkeypatch.setenv(VARIABLE, text)
     with pytest.raises(kvferry.ConfigError, match=message):
+        read_settings()
+
+
+@pytest.mark.parametrize(
+    ("bootstrap", "waiting", "text", "limits_s"),
+    [
+        ("", "", "", (None, None, 60, 300)),
+        ("600", "", "", (600, None, 600, 900)),
+        ("", "20", "", (None, 20, 60, 320)),
+        ("600", "700", '{"meet_timeout_s": 5, "waiting_timeout_s": 9}', (600, 9, 5, 609)),
+        ("9999999999", "", "", (604800, None, 604800, 604800)),
+    ],
+)
+def test_sglangs_time_outs_apply_unless_ours_are_set(
+    monkeypatch, bootstrap, waiting, text, limits_s
+):
+    monkeypatch.setenv("SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT", bootstrap)
+    monkeypatch.setenv("SGLANG_DISAGGREGATION_WAITING_TIMEOUT", waiting)
+    monkeypatch.setenv(VARIABLE, text)
+    names = "bootstrap_timeout_s", "waiting_timeout_s", "meet_timeout_s", "max_hold_s"
+    assert tuple(getattr(read_settings(), name) for name in names) == limits_s
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "nan"])
+def test_a_bad_time_out_of_sglangs_is_named(monkeypatch, text):
+    monkeypatch.setenv("SGLANG_DISAGGREGATION_WAITING_TIMEOUT", text)
+    with pytest.raises(kvferry.ConfigError, match="SGLANG_DISAGGREGATION_WAITING_TIMEOUT must be"):
         read_settings()
 
 

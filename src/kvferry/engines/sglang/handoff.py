@@ -1,7 +1,8 @@
 """One request's handoff on one rank, out of a prefill engine or into a decode engine.
 
 Neither stores a state. `poll` reads the futures of its room entry and of its offer or pull, and
-the first error, which is final. It reports an end only when no transfer uses the pages any more.
+the first error, which is final. It reports an end only when no transfer uses the pages any more,
+or when a pull cannot be stopped. SGLang then defers the release of that request's pages.
 
 The scheduler's thread makes all calls, but for `fail`, which any thread may.
 """
@@ -10,6 +11,7 @@ import abc
 import hashlib
 import http.client
 import json
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -32,6 +34,9 @@ _ENDINGS = {
     Ending.EXPIRED: (Failure.TIMEOUT, "the offer expired before the decode engine had pulled it"),
     Ending.WITHDRAWN: (Failure.CANCELLED, "the offer was withdrawn"),
 }
+
+# Any other failed pull has stopped by then, so a release that is still deferred is a quarantine.
+_QUARANTINE_AFTER_S = 0.5
 
 _recompute_threads = ThreadPoolExecutor(16, "kvferry-recompute")
 
@@ -82,7 +87,7 @@ class Handoff(abc.ABC):
     @abc.abstractmethod
     def poll(self) -> Poll: ...
 
-    def fail(self, error: KVFerryError) -> None:
+    def fail(self, error: Exception) -> None:
         """A failure overrides a success that SGLang has not acted on, or an abort would be lost."""
         if not isinstance(error, TransferError):
             error = TransferError(Failure.OTHER, str(error))
@@ -93,7 +98,7 @@ class Handoff(abc.ABC):
         self._stop()
 
     def close(self) -> None:
-        """Returns when SGLang may free the pages. No peer can hold that up."""
+        """Returns when SGLang may free the pages. Only a pull that is not quiet can take long."""
         if self not in self._plugin.handoffs:
             return
         if self.poll() is not Poll.SUCCESS:
@@ -117,12 +122,14 @@ class Handoff(abc.ABC):
         is_unmatched = self.entry is not None and self.entry.ticket is None
         is_due = is_unmatched and not self._request.is_recomputed
         limit_s = settings.meet_timeout_s if is_due else settings.max_hold_s
-        if time.monotonic() - self._began_s < limit_s:
-            return
         detail = "the prefill did not start"
         if is_unmatched:
             detail = f"no request with the same prompt and sampling parameters came to room {room}"
-        self.fail(TransferError(Failure.TIMEOUT, f"{detail} in {limit_s:g} s"))
+        self._time_out(self._began_s, limit_s, detail)
+
+    def _time_out(self, since_s: float, limit_s: float | None, detail: str) -> None:
+        if limit_s is not None and self._error is None and time.monotonic() - since_s >= limit_s:
+            self.fail(TransferError(Failure.TIMEOUT, f"{detail} in {limit_s:g} s"))
 
     @abc.abstractmethod
     def _open(self, binding: bytes) -> str:
@@ -157,6 +164,8 @@ class PrefillHandoff(Handoff):
     def poll(self) -> Poll:
         if not self._is_ready():
             self._check_time()
+            limit_s = self._plugin.settings.bootstrap_timeout_s
+            self._time_out(self._began_s, limit_s, "the decode engine allocated no pages")
         if self._offer is None or self._offer.released.done():
             return Poll.FAILED if self.error else Poll.SUCCESS
         if self._filled:
@@ -170,26 +179,38 @@ class PrefillHandoff(Handoff):
         if self.entry is not None and self._is_ready():
             self.entry.send_started()
 
-    def send(self, pages: Any, states: Sequence[Any] | None, after: Any = None) -> None:
-        if self._offer is None or self._offer.released.done():
-            return  # Its row may be another request's by now.
+    def send(
+        self, pages: Any, states: Sequence[Any] | None, indices_event: Any, written_event: Any
+    ) -> None:
+        """Until `indices_event`, only the lengths of `pages` and `states` are valid."""
+        if (offer := self._offer) is None or offer.released.done():
+            return
         self.on_scheduled()
         cache, tokens = self._plugin.pages, self._request.tokens
         skip = max(cache.count(self.cached_tokens) - self._filled, 0)
         self._filled += skip + len(pages)
         self._held += len(pages)
         self._plugin.metrics.add_held(len(pages))
-        try:
-            if self._filled < cache.count(tokens):
-                blocks, skips = cache.chunk(pages, skip)
-                self._offer.fill(blocks, last=False, skip=skips, after=after)
-            else:
-                cache.aux.pack(self._row)
-                blocks, skips = cache.last_chunk(pages, skip, self._row, states, tokens)
-                self._offer.fill(blocks, tokens=tokens, skip=skips)
-            self.size_bytes += cache.size_bytes(blocks)
-        except KVFerryError as error:
-            self.fail(error)
+        is_last, after = self._filled >= cache.count(tokens), written_event or indices_event
+
+        def fill() -> None:
+            try:
+                if indices_event is not None:
+                    indices_event.synchronize()
+                if offer.released.done():
+                    return  # Its row may be another request's by now.
+                if is_last:
+                    cache.aux.pack(self._row)
+                    blocks, skips = cache.last_chunk(pages, skip, self._row, states, tokens)
+                else:
+                    blocks, skips = cache.chunk(pages, skip)
+                self.size_bytes += cache.size_bytes(blocks)
+                total = tokens if is_last else None
+                offer.fill(blocks, last=is_last, tokens=total, skip=skips, after=after)
+            except Exception as error:
+                self.fail(error)
+
+        self._plugin.send_queue.submit(indices_event, fill)
 
     def _is_ready(self) -> bool:
         return self.entry is not None and self.entry.cached_tokens.done()
@@ -221,13 +242,24 @@ class DecodeHandoff(Handoff):
     engine = "the decode engine"
     _pull: Pull | None = None
     _row: int | None = None  # until the auxiliary data is in SGLang's hands
+    _pages = _cached = 0
+    _is_concluded = False
+    _allocated_s = _deferred_s = math.inf
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether nothing writes the pages. After a failure, that stays so."""
+        return self._pull is None or self._pull.done()
 
     def poll(self) -> Poll:
         if self._pull is None:
             self._check_time()
+        if self._pull is None or not self._pull.done():
+            limit_s = self._plugin.settings.waiting_timeout_s
+            self._time_out(self._allocated_s, limit_s, "the KV cache did not arrive")
         error, pull = self._error, self._pull  # In this order: no pull begins after an error.
         if pull is not None and not pull.done():
-            return Poll.TRANSFERRING
+            return Poll.FAILED if pull.quarantined.done() else Poll.TRANSFERRING
         if error is not None or (pull is not None and pull.exception() is not None):
             return Poll.FAILED
         if pull is None:
@@ -244,11 +276,23 @@ class DecodeHandoff(Handoff):
         if self.entry is None or self._pull is not None or self._error is not None:
             return
         cache, self._row, self._cached = self._plugin.pages, row, cached_tokens
+        self._pages, self._allocated_s = len(pages), time.monotonic()
         target = cache.last_chunk(
             pages, cache.count(cached_tokens), row, states, self._request.tokens
         )
         self.entry.send_ready(cached_tokens)
         self.entry.started.add_done_callback(lambda _: self._begin(*target))
+
+    def on_release_deferred(self) -> None:
+        """SGLang keeps the pages for another step, for this rank's pull or for another's."""
+        self._deferred_s = min(self._deferred_s, now_s := time.monotonic())
+        is_stuck = self._pull is not None and self._pull.quarantined.done()
+        if is_stuck or now_s - self._deferred_s > _QUARANTINE_AFTER_S:
+            self._plugin.quarantine.hold(self, self._pages, self._request.tokens - self._cached)
+
+    def close(self) -> None:
+        super().close()
+        self._plugin.quarantine.release(self)  # also if it was held only for another rank
 
     def _begin(self, blocks: list[list[int]], skip: list[int]) -> None:
         assert self.entry is not None and self.entry.ticket is not None
@@ -263,16 +307,23 @@ class DecodeHandoff(Handoff):
                         tokens=self._request.tokens,
                         timeout_s=self._plugin.settings.max_hold_s,  # It lasts as long as prefill.
                     )
-                    self._pull.add_done_callback(self._plugin.wake)
+                    for future in (self._pull, self._pull.quarantined):
+                        future.add_done_callback(self._plugin.wake)
         except KVFerryError as error:
             self.fail(error)
 
     def _open(self, binding: bytes) -> str:
+        if self._plugin.quarantine.is_full(self._plugin.occupancy):
+            raise TransferError(Failure.BUSY, "too many of its pages are quarantined")
         self._binding = binding
         return ""
 
     def _transfer_error(self) -> TransferError | None:
-        error = self._pull.exception() if self._pull is not None and self._pull.done() else None
+        if (pull := self._pull) is None:
+            return None
+        if pull.quarantined.done():
+            return pull.quarantined.result()
+        error = pull.exception() if pull.done() else None
         assert error is None or isinstance(error, TransferError)
         return error
 
@@ -283,10 +334,17 @@ class DecodeHandoff(Handoff):
     def _finish(self) -> None:
         if self._pull is not None:
             self._pull.exception()
-        if (error := self.error) is None:
-            assert self._pull is not None
-            self._plugin.metrics.add_pull(self._pull.result(), self._request.tokens - self._cached)
+        if self.error is not None:
+            self.conclude_failure()
             return
+        assert self._pull is not None
+        self._plugin.metrics.add_pull(self._pull.result(), self._request.tokens - self._cached)
+
+    def conclude_failure(self) -> None:
+        """Count it and free the offer. Neither waits for a pull that cannot be stopped."""
+        if self._is_concluded or (error := self.error) is None:
+            return
+        self._is_concluded = True
         self._plugin.metrics.add_failed_pull(error.code.value)
         if self.entry is not None and self.entry.ticket is not None:
             # A release goes by binding, so it would miss an offer from other weights.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from kvferry.engines.sglang.settings import TRANSPORTS
 from kvferry.protocol.ledger import OK
 from kvferry.protocol.offers import Ending
 from kvferry.protocol.tickets import Endpoint
@@ -32,14 +31,16 @@ class SglangMetrics:
         text = "Time of a successful pull, from the start of its prefill."
         self._seconds = make(Histogram, "pull_seconds", text, buckets=_BUCKETS_S)
         self._held = make(Gauge, "held_blocks", "Pages on offer.", multiprocess_mode="sum")
+        text = "Pages that a failed pull may still write."
+        self._quarantined = make(Gauge, "quarantined_blocks", text, multiprocess_mode="sum")
         text = "Where a router can ask how this engine's scheduler is."
         labels = "status_host", "status_port", "status_epoch"
         self._status = make(Gauge, "status_info", text, *labels, multiprocess_mode="max")
         self._pulls.labels(self._rank, OK)
         self._offers.labels(self._rank, Ending.PULLED.value)
-        for transport in TRANSPORTS:
+        for transport in ("shm", "tcp"):
             self._bytes.labels(self._rank, transport)
-        for metric in (self._tokens, self._seconds, self._held):
+        for metric in (self._tokens, self._seconds, self._held, self._quarantined):
             metric.labels(self._rank)
 
     def set_status_address(self, address: Endpoint) -> None:
@@ -48,6 +49,10 @@ class SglangMetrics:
     def add_held(self, pages: int) -> None:
         if self._is_first:
             self._held.labels(self._rank).inc(pages)
+
+    def add_quarantined(self, pages: int) -> None:
+        if self._is_first:
+            self._quarantined.labels(self._rank).inc(pages)
 
     def add_offer(self, outcome: str) -> None:
         if self._is_first:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from kvferry.engines.common.status import StatusServer, StepTimer
 from kvferry.engines.sglang.bootstrap.client import BootstrapClient
 from kvferry.engines.sglang.cache_layout import PagedCache
 from kvferry.engines.sglang.metrics import SglangMetrics
-from kvferry.engines.sglang.settings import TRANSPORTS, SglangSettings
+from kvferry.engines.sglang.quarantine import Quarantine
+from kvferry.engines.sglang.send_queue import SendQueue
+from kvferry.engines.sglang.settings import SglangSettings
 from kvferry.engines.sglang.weights import SglangWeights
 from kvferry.errors import Failure, TransferError
 from kvferry.layout import Place
@@ -21,6 +24,9 @@ from kvferry.protocol.messages import EngineStatus, Occupancy
 from kvferry.protocol.tickets import Endpoint, Ticket
 from kvferry.transfer import Canceller, Receiver, Sender
 from kvferry.transfer.secret import load_secret
+from kvferry.transport import unused_rdma
+
+logger = logging.getLogger(__name__)
 
 _IDLE_WAIT_S = 0.001  # A new request does not end the wait.
 
@@ -52,6 +58,7 @@ class PluginState:
     ) -> None:
         self.settings, self.place, self.pages, self.weights = settings, info.place, pages, weights
         self.metrics = SglangMetrics(info.dp_rank, info.place.rank == 0)
+        self.quarantine = Quarantine(settings.quarantine_share, self.metrics)
         self.step_timer = StepTimer()
         self.occupancy: Occupancy | None = None
         self.handoffs: set[_OpenHandoff] = set()
@@ -70,6 +77,9 @@ class PluginState:
         self._senders: tuple[Endpoint, ...] = senders if is_prefill else ()
         if info.place.rank == 0:
             self._open_status_port(info)
+            is_on_gpu = pages.aux.accelerator.device.type != "cpu"
+            if is_on_gpu and (cost := unused_rdma(settings.transport, settings.trusted_network)):
+                logger.warning("%s", cost)
 
     def next_id(self) -> str:
         """The ranks get their requests in one order, so they agree on this without messages."""
@@ -97,26 +107,30 @@ class PluginState:
         for resource in self._resources:
             resource.close()
 
-    def _cache_arguments(self) -> dict[str, Any]:
-        device = "cpu" if self.settings.force_device_path else None
-        return {**self.pages.description, "max_hold_s": self.settings.max_hold_s, "device": device}
+    def _transfer_arguments(self) -> dict[str, Any]:
+        settings = self.settings
+        return self.pages.description | {
+            "host": self._host,
+            "transport": settings.transport,
+            "trusted_network": settings.trusted_network,
+            "max_hold_s": settings.max_hold_s,
+            "device": "cpu" if settings.force_device_path else None,
+        }
 
     def _open_sender(self, info: RankInfo) -> Endpoint:
         settings, index = self.settings, info.dp_rank * info.place.ranks + info.place.rank
         self.sender = Sender(
-            host=self._host,
             port=settings.port + index if settings.port else 0,
             advertised_host=settings.advertised_host,
             lease_s=settings.lease_s,
-            transport=",".join(TRANSPORTS),
-            **self._cache_arguments(),
+            **self._transfer_arguments(),
         )
-        self._resources.append(self.sender)
+        self.send_queue = SendQueue(self.pages.aux.accelerator)
+        self._resources += [self.send_queue, self.sender]
         return self.sender.endpoint
 
     def _open_receiver(self) -> None:
-        transport = self.settings.transport.replace("auto", ",".join(TRANSPORTS))
-        self.receiver = Receiver(transport=transport, **self._cache_arguments())
+        self.receiver = Receiver(**self._transfer_arguments())
         self.canceller = Canceller()
         self._resources += [self.receiver, self.canceller]
 
@@ -130,6 +144,7 @@ class PluginState:
                 *limits,
                 step_s=self.step_timer.step_s,
                 layouts=layouts,
+                quarantine_full=self.quarantine.is_full(self.occupancy),
                 occupancy=self.occupancy,
             )
 

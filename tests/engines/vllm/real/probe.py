@@ -4,9 +4,7 @@ import os
 import re
 import signal
 
-import psutil
-
-from tests.support.waiting import wait_until
+from tests.support.one_sided import freeze_senders
 
 
 class Probe:
@@ -49,23 +47,8 @@ class Probe:
         return os.getpid()
 
     def freeze_at_next_read(self, pid):
-        """Stop that process when it has said where its pieces lie, before any is read."""
-        from kvferry.transport import mooncake
-        from kvferry.transport.one_sided import wire
-
-        mooncake._MooncakePeer.prefers_packed = lambda *_: (
-            False
-        )  # Only a read in place writes blocks.
-
-        batches, sender = wire.batches, psutil.Process(int(pid))
-
-        def freeze(*args):
-            wire.batches = batches
-            sender.suspend()
-            wait_until(lambda: sender.status() == psutil.STATUS_STOPPED, "the sender to stop")
-            return batches(*args)
-
-        wire.batches = freeze
+        pids = iter([pid])
+        freeze_senders(lambda: next(pids, None))
 
     def declared_packings(self):
         return [

@@ -26,6 +26,8 @@ class KVManager(base.BaseKVManager):
     """SGLang's per-rank manager of a backend. A hook sets its two attributes."""
 
     deferred_bootstrap = None
+    # From these, SGLang concludes that a sender reads no index before its copy has ended.
+    kv_shard_size, enable_all_cp_ranks_for_transfer = 1, False
     plugin: PluginState
     bootstrap_address: tuple[str, int]
 
@@ -45,7 +47,7 @@ class _SenderOrReceiver:
     handoff: Any
 
     def __init__(self, mgr: KVManager, bootstrap_addr: str, bootstrap_room: int, **_: Any) -> None:
-        self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
+        self._manager, self.bootstrap_room = mgr, bootstrap_room
         self._abort = TransferError(Failure.CANCELLED, "the request was aborted")
 
     def poll(self) -> int:
@@ -61,18 +63,26 @@ class _SenderOrReceiver:
         return self.handoff.error is self._abort
 
     def failure_exception(self) -> None:
-        """SGLang calls this on every rank if one has failed, and then frees the pages."""
+        """SGLang calls this on every rank if one has failed."""
         self.handoff.fail(others := TransferError(Failure.OTHER, "another rank's transfer failed"))
-        self.handoff.close()
+        self._conclude()
         reason = f"kvferry {self.handoff.error}"
         if isinstance(self, KVSender) and self.failed_by_requested_abort():
             reason = utils.ABORT_REASON_REQUEST
         raise KVTransferError(self.bootstrap_room, reason, self.handoff.error is others)
 
+    def _conclude(self) -> None:
+        self.handoff.close()
+
 
 class KVSender(_SenderOrReceiver, base.BaseKVSender):
     handoff: PrefillHandoff
+    supports_host_tensor_indices = True
     _next_send_wait_event: Any = None  # SGLang sets it if a forward may still write the pages.
+
+    @property
+    def kv_mgr(self) -> KVManager:
+        return self._manager
 
     def pop_decode_prefix_len(self) -> int:
         return self.handoff.cached_tokens
@@ -80,9 +90,15 @@ class KVSender(_SenderOrReceiver, base.BaseKVSender):
     def init(self, num_kv_indices: int, aux_index: int) -> None:
         self.handoff.use_row(aux_index)
 
-    def send(self, kv_indices: Any, state_indices: Any = None, num_kv_tokens: Any = None) -> None:
-        after, self._next_send_wait_event = self._next_send_wait_event, None
-        self.handoff.send(kv_indices, state_indices, after)
+    def send(
+        self,
+        kv_indices: Any,
+        state_indices: Any = None,
+        num_kv_tokens: Any = None,
+        indices_event: Any = None,
+    ) -> None:
+        written_event, self._next_send_wait_event = self._next_send_wait_event, None
+        self.handoff.send(kv_indices, state_indices, indices_event, written_event)
 
     def get_transfer_metric(self) -> Any:
         return base.KVTransferMetric(transfer_total_bytes=self.handoff.size_bytes)
@@ -91,6 +107,19 @@ class KVSender(_SenderOrReceiver, base.BaseKVSender):
 class KVReceiver(_SenderOrReceiver, base.BaseKVReceiver):
     handoff: DecodeHandoff
     require_staging = False
+    bootstrap_infos = ()  # the prefill ranks that must acknowledge an abort
+
+    @property
+    def kv_mgr(self) -> "_DeferredRelease":
+        return _DeferredRelease(self.handoff)
+
+    @property
+    def abort_notified(self) -> bool:
+        """SGLang defers a failed request's release on all ranks if this is true on one."""
+        return not self.handoff.is_quiet
+
+    def ensure_abort_notified(self, force_arm: bool = False) -> None:
+        """Only our own pull writes the pages, so nobody need be told."""
 
     def init(self, prefill_dp_rank: int) -> None:
         """The ticket will name the ranks."""
@@ -99,3 +128,24 @@ class KVReceiver(_SenderOrReceiver, base.BaseKVReceiver):
         self, kv_indices: Any, aux_index: int, state_indices: Any = None, decode_prefix_len: int = 0
     ) -> None:
         self.handoff.receive(kv_indices, aux_index, state_indices, decode_prefix_len)
+
+    def _conclude(self) -> None:
+        self.handoff.conclude_failure()
+        if self.handoff.is_quiet:
+            self.handoff.close()
+
+
+class _DeferredRelease:
+    """What SGLang asks a receiver's manager. It names only the room, which requests may share."""
+
+    enable_deferred_decode_kv_release = True
+
+    def __init__(self, handoff: DecodeHandoff) -> None:
+        self._handoff = handoff
+
+    def is_abort_release_safe(self, bootstrap_room: int, required_acks: int) -> bool:
+        self._handoff.on_release_deferred()
+        return self._handoff.is_quiet
+
+    def clear_deferred_abort_state(self, bootstrap_room: int) -> None:
+        """The receiver's `clear` follows."""

@@ -1,8 +1,10 @@
 """Our hooks around SGLang's functions. Under another backend, each only calls its original."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt import runtime_context as context
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from kvferry.engines.sglang import BACKEND_NAME
@@ -66,6 +68,13 @@ def _create_receiver(original: Call, queue: Any, req: Any, is_rebootstrap: bool 
             body = recompute_body(req, queue.scheduler)
             request_recompute(handoff, host, body, plugin.settings.max_hold_s)
     return entry
+
+
+def _init_transfer_queue(original: Call, queue: Any, *args: Any, **options: Any) -> None:
+    original(queue, *args, **options)
+    if context.get_disagg().disaggregation_transfer_backend == BACKEND_NAME:
+        # SGLang would free a failed request's pages after 30 s, whether or not writes have stopped.
+        queue.enable_deferred_kv_release, queue.deferred_kv_release_timeout = True, math.inf
 
 
 def _any_prefill_rank(original: Call, queue: Any, req: Any) -> Any:
@@ -173,6 +182,7 @@ HOOKS: dict[str, Call] = {
     f"{_PREFILL}.create_sender": _create_sender,
     f"{_DECODE}._create_receiver_and_enqueue": _create_receiver,
     f"{_DECODE}._resolve_prefill_dp_rank": _any_prefill_rank,
+    "sglang.srt.disaggregation.decode.DecodeTransferQueue.__init__": _init_transfer_queue,
     f"{_RETIRER}.release": _release,
     f"{_SCHEDULER}.run_batch": _with_plugin(_run_batch),
     f"{_SCHEDULER}.process_batch_result": _with_plugin(_step),
