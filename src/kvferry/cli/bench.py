@@ -14,15 +14,16 @@ from kvferry.bench.compare.run import (
     CompareOptions,
     run_comparison,
 )
-from kvferry.bench.fault_injection.plan import FAULT_KINDS, SMALL_CACHE_TOKENS, ChaosOptions
+from kvferry.bench.fault_injection.engines.base import SMALL_CACHE_TOKENS
+from kvferry.bench.fault_injection.plan import FAULT_KINDS, ChaosOptions
 from kvferry.cli.options import ApiKey, EngineKey, checked_url
+from kvferry.launch import ENGINES
 from kvferry.launch.display import Display
 
 _CHAOS, _COMPARE = ChaosOptions(), CompareOptions("")
-_ALL_KINDS = ",".join(FAULT_KINDS)
 _FOR_CHAOS = (
     *("prefill", "decode", "faults", "kinds", "concurrency", "freeze", "cut_link"),
-    *("cache_blocks", "log_dir"),
+    *("cache_blocks", "log_dir", "engine"),
 )
 _FOR_URL = (
     *("rates", "rounds", "prompt_tokens", "output_tokens", "first_token_limit", "gap_limit"),
@@ -74,10 +75,20 @@ Plot = Annotated[
     typer.Option(help=f"--url: a PNG, SVG or PDF file.  [default: {DEFAULT_PLOT}]"),
 ]
 
+Engine = Annotated[
+    str, typer.Option(metavar="|".join(ENGINES), help="--chaos: the inference engine to run.")
+]
 Prefill = Annotated[int, typer.Option(min=1, help="--chaos: how many prefill engines.")]
 Decode = Annotated[int, typer.Option(min=1, help="--chaos: how many decode engines.")]
 Faults = Annotated[int, typer.Option(min=0, max=10_000, help="--chaos: how many faults.")]
-Kinds = Annotated[str, typer.Option(metavar="KIND,...", help="--chaos: the kinds of fault.")]
+Kinds = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KIND,...",
+        help=f"--chaos: the kinds of fault, of {', '.join(FAULT_KINDS)}.  "
+        "[default: all that apply to the engine]",
+    ),
+]
 Concurrency = Annotated[int, typer.Option(min=1, max=1024, help="--chaos: requests in flight.")]
 Freeze = Annotated[float, typer.Option(help="--chaos: seconds that an engine stays frozen.")]
 CutLink = Annotated[float, typer.Option(help="--chaos: seconds that a link stays cut.")]
@@ -114,10 +125,11 @@ def bench(
     plot: Plot = None,
     api_key: ApiKey = None,
     engine_key: EngineKey = None,
+    engine: Engine = _CHAOS.engine,
     prefill: Prefill = _CHAOS.prefill,
     decode: Decode = _CHAOS.decode,
     faults: Faults = _CHAOS.faults,
-    kinds: Kinds = _ALL_KINDS,
+    kinds: Kinds = None,
     concurrency: Concurrency = _CHAOS.concurrency,
     freeze: Freeze = _CHAOS.freeze_s,
     cut_link: CutLink = _CHAOS.cut_link_s,
@@ -127,8 +139,9 @@ def bench(
     """Compare disaggregated with aggregated serving, or run a chaos test.
 
     With --url it measures TTFT, ITL and goodput on a running fleet: through the router
-    (disaggregated), and straight to the same engines (aggregated). It exits with status 1 if a
-    request or a handoff failed.
+    (disaggregated), and straight to the same engines (aggregated). SGLang engines cannot serve
+    alone, so they are measured only through the router. It exits with status 1 if a request or a
+    handoff failed.
 
     With --chaos it starts a fleet, injects faults and checks every answer. It exits with status 1
     if an answer was wrong, a request failed or a KV block leaked. Flags after `--` go to every
@@ -168,7 +181,7 @@ def bench(
         seed=seed,
         requests=requests or _CHAOS.requests,
         faults=faults,
-        kinds=[kind.strip() for kind in kinds.split(",")],
+        kinds=None if kinds is None else [kind.strip() for kind in kinds.split(",")],
         concurrency=concurrency,
         freeze_s=freeze,
         cut_link_s=cut_link,
@@ -177,6 +190,7 @@ def bench(
         log_dir=log_dir,
         json_path=json_path,
         engine_flags=context.obj,
+        engine=engine,
     )
     raise typer.Exit(run_chaos(options, Display(sys.stdout)))
 

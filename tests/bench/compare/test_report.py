@@ -100,6 +100,13 @@ def test_the_verdict(disaggregated, aggregated, verdict):
     assert verdict in make_report(trials, SLO).verdict
 
 
+@pytest.mark.parametrize(("good", "advises"), [(5, False), (10, True)])
+def test_one_mode_alone_is_not_compared(good, advises):
+    report = make_report(rounds(DISAGGREGATED, good, good), SLO)
+    assert report.modes == [DISAGGREGATED] and ("raise --rates" in report.verdict) == advises
+    assert report.verdict.startswith("No comparison") and f"{good / 5:g} req/s" in report.verdict
+
+
 def test_each_mode_is_taken_at_its_best_rate():
     trials = rounds(DISAGGREGATED, 10, 10) + rounds(AGGREGATED, 10, 10)
     trials += rounds(DISAGGREGATED, 8, 8, rate=4) + rounds(AGGREGATED, 1, 1, rate=4)
@@ -116,6 +123,10 @@ def test_each_mode_is_taken_at_its_best_rate():
         (
             trial(AGGREGATED, [stream()], pulls={"ok": 1}),
             "1 handoffs happened in aggregated rounds",
+        ),
+        (
+            trial(DISAGGREGATED, [stream()], pulls={"ok": 1, "checksum": 1}),
+            "handoffs failed and were retried (1 checksum)",
         ),
         (trial(AGGREGATED, [stream(failure="status 500")]), "1 of 11 aggregated requests failed"),
     ],

@@ -9,7 +9,7 @@ import pytest
 
 from kvferry.bench.ports import port_of, reserve_ports
 from tests.cli.running import run
-from tests.router.sglang_stubs import SglangRig
+from tests.router.sglang_stubs import SglangRig, SglangStub
 from tests.router.stubs import DONE, Rig, Stub, answer, drop, stream
 
 TOKEN = b'data: {"choices":[{"index":0,"text":"a","finish_reason":null}]}\n\n'
@@ -21,6 +21,15 @@ def usage(tokens):
     return b'data: {"choices":[],"usage":{"completion_tokens":%d}}\n\n' % tokens
 
 
+async def count_pull(stub, request, pulls):
+    stub.pulls += pulls
+    stub.metrics = (
+        f'kvferry_pulls_total{{outcome="ok"}} {stub.pulls}\n'
+        f'kvferry_pulled_bytes_total{{transport="tcp"}} {1000 * stub.pulls}\n'
+    )
+    return await stream(TOKEN, LAST, usage(2), DONE)(request)
+
+
 class Counting(Stub):
     """Counts a pull for each ticket that it gets."""
 
@@ -30,12 +39,7 @@ class Counting(Stub):
         body = await request.json()
         if not body.get("stream"):
             return await super().behave(request)
-        self.pulls += "ticket" in body.get("kv_transfer_params", {})
-        self.metrics = (
-            f'kvferry_pulls_total{{outcome="ok"}} {self.pulls}\n'
-            f'kvferry_pulled_bytes_total{{transport="tcp"}} {1000 * self.pulls}\n'
-        )
-        return await stream(TOKEN, LAST, usage(2), DONE)(request)
+        return await count_pull(self, request, "ticket" in body.get("kv_transfer_params", {}))
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +68,7 @@ def bench(rig, *words):
         ("--url {url}", "cannot read the status of a router at"),
         ("--url {url} --chaos", "and not both"),
         ("--url {url} --faults 3", "--faults: it needs --chaos"),
+        ("--url {url} --engine sglang", "--engine: it needs --chaos"),
         ("--chaos --rates 1", "--rates: it needs --url"),
         ("--url {url} -- --dtype half", "flags for engines need --chaos"),
         ("--url {url} --rates 1;2", "is not numbers with commas"),
@@ -121,8 +126,24 @@ async def test_an_unknown_model(rig):
     assert status == 1 and "no ready prefill or decode engine for other" in output
 
 
-async def test_sglang_is_refused_with_the_reason():
+class CountingSglang(SglangStub):
+    pulls = 0
+
+    async def behave(self, request):
+        body = await request.json()
+        assert "bootstrap_room" in body, "it cannot serve alone"
+        if not body.get("stream"):
+            return await answer(200, {"choices": []})(request)
+        return await count_pull(self, request, 1)
+
+
+async def test_sglang_is_measured_through_the_router_and_not_compared(tmp_path):
+    modes = iter(["prefill", "decode"])
     async with SglangRig() as rig:
-        await rig.start()
-        status, output = await bench(rig)
-    assert status == 1 and "cannot serve alone" in output
+        rig.new_stub = lambda host: CountingSglang(host, next(modes), {})
+        await rig.start(resume=False)
+        status, output = await bench(rig, "--rounds", 1, "--json", "report.json")
+    assert status == 0 and "The disaggregated throughput in a burst" in output
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [row["side"] for row in report["rows"]] == ["divided"] * 4
+    assert report["pulls"] == {"ok": 12} and report["verdict"].startswith("No comparison")

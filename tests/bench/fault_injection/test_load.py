@@ -84,3 +84,16 @@ def test_agents_take_the_place_of_the_load_for_a_while(tmp_path):
     agents = [cases for salt, cases in by_salt.items() if salt.startswith("agent")]
     assert {len(turns) for turns in agents} == {3}
     assert {turns[0].path for turns in agents} >= {"/v1/messages", "/v1/responses"}
+
+
+def test_requests_that_are_hung_up_on_are_replaced_and_not_judged(tmp_path):
+    abandoned = []
+
+    async def meanwhile(load, _):
+        while load.sent < REQUESTS // 2:
+            await asyncio.sleep(0)
+            abandoned.append(load.hang_up() if len(abandoned) % 7 == 0 else 0)
+
+    results, _ = run(tmp_path, meanwhile=meanwhile)
+    assert sum(abandoned) > 0
+    assert [result.verdict for result in results] == ["right"] * REQUESTS

@@ -1,22 +1,32 @@
 """What is decided before anything starts: options, flags, requests and faults."""
 
 import itertools
+import json
 from collections import Counter
 
 import pytest
 
 from kvferry import launch
 from kvferry.bench import KINDS, Options
-from kvferry.bench.fault_injection import plan
+from kvferry.bench.fault_injection.engines import SETUPS
 from kvferry.bench.fault_injection.plan import make_schedule
 from kvferry.bench.fault_injection.workload import make_cases, shuffled_forever
 from kvferry.cli import main
+from kvferry.errors import ConfigError
 from kvferry.launch.engines.flags import EngineFlags
 from kvferry.launch.engines.vllm import plan_engines
 from kvferry.launch.machine import Machine
 
 TRANSFER = "--kv-transfer-config"
 EXTRA = f"{TRANSFER}.kv_connector_extra_config"
+
+
+def setup_of(options, machine=None, env=None):
+    return SETUPS[options.engine](options, machine or Machine(2), env or {})
+
+
+def settings_of(plan):
+    return EngineFlags(plan.flags[-2:]).json_object(TRANSFER)["kv_connector_extra_config"]
 
 
 @pytest.mark.parametrize(
@@ -26,6 +36,7 @@ EXTRA = f"{TRANSFER}.kv_connector_extra_config"
         ("--chaos --decode 0", "--decode"),
         ("--chaos --requests 0", "--requests"),
         ("--chaos --kinds kill,flood", "'flood' is not one of kill, terminate"),
+        ("--chaos --engine tgi", "'tgi' is not one of vllm, sglang"),
         ("--chaos --kinds=", "'' is not one of"),
         ("--chaos --freeze nan", "--freeze must be above 0"),
         ("--chaos --cut-link inf", "--cut-link must be above 0"),
@@ -54,15 +65,15 @@ def test_mistakes_are_named_before_an_engine_starts(words, message, capsys, monk
 
 def test_engines_get_the_flags_of_up_and_the_reference_nothing_of_ours():
     flags = ["--max-model-len", "512", f"{EXTRA}.lease_s=5"]
-    fleet, reference = plan.plan_fleet(Options("m", engine_flags=flags), Machine(2), {})
+    setup = setup_of(Options("m", engine_flags=flags))
+    fleet, reference = setup.engines, setup.reference
     as_up = launch.Options("m", 2, 2, transport="tcp", engine_flags=flags)
     assert fleet == plan_engines(as_up, Machine(2), {})
     assert {"--model=m", "--dtype=float32", "512"} <= set(reference.flags)
     assert "kvferry" not in " ".join(reference.flags).lower()
 
-    proxied = EngineFlags(plan.behind_proxy(fleet[0], 7000, 7100).flags[-2:])
     wanted = {"transport": "tcp", "lease_s": 5, "port": 7000, "advertised_port": 7100}
-    assert wanted.items() <= plan.connector_settings(proxied).items()
+    assert wanted.items() <= settings_of(setup.behind_proxy(fleet[0], 7000, 7100)).items()
 
 
 @pytest.mark.parametrize(
@@ -77,19 +88,49 @@ def test_engines_get_the_flags_of_up_and_the_reference_nothing_of_ours():
     ],
 )
 def test_caches_are_small_if_a_request_is_known_to_fit_or_if_asked(options, machine, blocks):
-    fleet, reference = plan.plan_fleet(options, machine, {})
+    setup = setup_of(options, machine)
     flag = "--num-gpu-blocks-override"
-    for engine in fleet:
+    for engine in setup.engines:
         wanted = {f"{flag}={blocks}", "--max-model-len=auto"}
         assert wanted <= set(engine.flags) if blocks else flag not in " ".join(engine.flags)
-    assert flag not in " ".join(reference.flags)
+    assert flag not in " ".join(setup.reference.flags)
 
 
 def test_prefill_engines_spill_unless_the_user_says_otherwise():
     for flags, spills in (([], True), ([f"{EXTRA}.spill_bytes=0"], False)):
-        fleet, _ = plan.plan_fleet(Options("m", engine_flags=flags), Machine(2), {})
-        settings = plan.connector_settings(EngineFlags(plan.with_spill(fleet[0]).flags[-2:]))
-        assert bool(settings["spill_bytes"]) == plan.must_spill(EngineFlags(flags)) == spills
+        setup = setup_of(Options("m", engine_flags=flags))
+        settings = settings_of(setup.behind_proxy(setup.engines[0], 7000, 7100))
+        assert bool(settings["spill_bytes"]) == ("spill" in setup.features) == spills
+
+
+def test_sglang_engines_are_proxied_and_small_and_the_reference_is_plain():
+    flags = ["--tp", "2", "--disaggregation-decode-enable-radix-cache"]
+    env = {"KVFERRY_SGLANG": '{"lease_s": 5}'}
+    setup = setup_of(Options(engine="sglang", engine_flags=flags), env=env)
+    assert [(one.role, one.ranks) for one in setup.engines[1:3]] == [("prefill", 2), ("decode", 2)]
+    assert all("--max-total-tokens=768" in one.flags for one in setup.engines)
+    settings = json.loads(setup.behind_proxy(setup.engines[0], 7000, 7100).env["KVFERRY_SGLANG"])
+    wanted = {"transport": "tcp", "lease_s": 5, "port": 7000, "advertised_port": 7100}
+    assert wanted.items() <= settings.items()
+
+    assert {"--tp", "2", "--max-total-tokens=16384"} <= set(setup.reference.flags)
+    assert not [flag for flag in setup.reference.flags if "disaggregation" in flag]
+    assert "KVFERRY_SGLANG" not in setup.reference.env
+    assert {fault.kind for fault in setup.schedule} == set(KINDS) - {"swap-roles"}
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "message"),
+    [
+        ({"kinds": ["cut", "swap-roles"]}, "", "swap-roles needs engines whose role is not fixed"),
+        ({"kinds": ["cut", "kill"], "decode": 1}, "", "kill needs --prefill and --decode of 2"),
+        ({"cache_blocks": 9, "engine_flags": ["--max-total-tokens=9"]}, "", "and not both"),
+        ({}, '{"transport": "shm"}', "sets the connector's transport itself"),
+    ],
+)
+def test_what_sglang_cannot_do_is_refused(options, env, message):
+    with pytest.raises(ConfigError, match=message):
+        setup_of(Options(engine="sglang", **options), env={"KVFERRY_SGLANG": env})
 
 
 def test_a_seed_decides_the_requests_and_the_faults():
@@ -117,11 +158,11 @@ def test_every_feature_meets_its_apis_streamed_and_not():
     ],
 )
 def test_fetches_are_required_unless_the_flags_turn_them_off(flags, fetches):
-    assert plan.must_fetch(EngineFlags(flags)) == fetches
+    assert ("fetch" in setup_of(Options(engine_flags=flags)).features) == fetches
 
 
 def test_faults_are_spread_over_kinds_roles_and_the_load():
-    schedule = make_schedule(0, 33, KINDS, 500)
+    schedule = make_schedule(0, 49, KINDS, 500)
     counts = Counter(fault.kind for fault in schedule)
     assert counts == dict.fromkeys(KINDS, 4) | {"rolling-restart": 1}
     assert len({(fault.kind, fault.role) for fault in schedule}) == 2 * len(KINDS) - 1

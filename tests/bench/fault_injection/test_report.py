@@ -6,9 +6,9 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from kvferry.bench.fault_injection.fleet import CacheMetrics, HandoffCounts
 from kvferry.bench.fault_injection.injector import InjectedFault
 from kvferry.bench.fault_injection.load import RequestResult
+from kvferry.bench.fault_injection.metrics import CacheMetrics, HandoffCounts
 from kvferry.bench.fault_injection.report import Observations, Stalls, format_report, make_report
 
 GOOD = Observations(
@@ -29,6 +29,7 @@ FOLLOW_UPS = [RequestResult("right", True, 0, 1, 0.1, is_follow_up=True)] * 100
 FETCHED = HandoffCounts(Counter(ok=2, miss=30, busy=9), Counter(pulled=2), 200)
 RESTART = InjectedFault("rolling-restart", "4 engines", 1, 9, movable=1)
 SWAP = InjectedFault("swap-roles", "p and d", 1, 9, movable=10)
+GAUGES = "vllm:kv_cache_usage_perc", "kvferry_spilled_bytes"
 METRICS = """\
 kvferry_spilled_bytes{engine="0"} 5.0
 kvferry_held_blocks{engine="0"} 2.0
@@ -89,8 +90,10 @@ def test_one_problem_fails_it(change, problem):
 
 def test_what_the_engines_flags_rule_out_is_not_missed():
     seen = replace(GOOD, handoffs=replace(MANY, offers=Counter()))
-    assert make_report(replace(seen, must_overlap=False, must_spill=False)).passed
-    assert make_report(replace(GOOD, results=FOLLOW_UPS, must_fetch=False)).passed
+    seen = replace(seen, results=FOLLOW_UPS, faults=[RESTART], features=frozenset())
+    assert (report := make_report(seen)).passed
+    for row in ("overlaps", "spills", "fetches", "moves"):
+        assert row in format_report(report) and row not in format_report(report, seen.features)
 
 
 def test_fetches_are_shown_by_outcome_and_a_miss_is_no_failure():
@@ -140,11 +143,11 @@ def test_the_json_keeps_its_released_keys():
 def test_metrics_are_added_over_ranks():
     handoffs = HandoffCounts(Counter(ok=4), Counter(expired=1), 1_200_000)
     fetches = HandoffCounts(Counter(miss=2), Counter(evicted=3), 7)
-    assert CacheMetrics.parse(METRICS) == CacheMetrics(
+    assert CacheMetrics.parse(METRICS, *GAUGES) == CacheMetrics(
         handoffs, held_blocks=3, cache_usage=0.25, spilled_bytes=5, fetches=fetches
     )
 
 
 def test_a_missing_gauge_is_not_an_empty_cache():
     with pytest.raises(ValueError, match="no kvferry_held_blocks"):
-        CacheMetrics.parse(METRICS.replace("held_blocks", "other"))
+        CacheMetrics.parse(METRICS.replace("held_blocks", "other"), *GAUGES)

@@ -11,7 +11,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvferry.bench import KINDS
 from tests.launch.command import Command
 from tests.support.waiting import wait_until
 
@@ -45,8 +44,8 @@ def report_of(command, folder, status, timeout_s=60):
 
 
 def test_a_real_fleet_loses_nothing(chaos, models, tmp_path):
-    # One restart is slow enough.
-    kinds = [kind for kind in KINDS if kind not in ("terminate", "rolling-restart")]
+    # One restart and two freezes are slow enough.
+    kinds = ["kill", "freeze", "freeze-core", "cut", "corrupt", "cut-link", "swap-roles"]
     words = f"{models.llama()} --requests 70 --faults 7 --kinds {','.join(kinds)} --freeze 7"
     words += " --cut-link 1 --cache-blocks 6"
     # A forked core spares each engine a second import of vLLM.
@@ -63,6 +62,16 @@ def test_a_real_fleet_loses_nothing(chaos, models, tmp_path):
     assert report["retries"] + report["resumes"] >= 3
     rows = report["by_fault"]
     assert [(rows[kind]["faults"], rows[kind]["never_out"]) for kind in kinds] == [(1, 0)] * 7
+
+
+@pytest.mark.long
+def test_a_real_fleet_survives_the_other_faults(chaos, models, tmp_path):
+    words = "--requests 40 --faults 4 --kinds kill-core,freeze-server,drain,hang-up --freeze 7"
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "VLLM_TARGET_DEVICE": "cpu"}
+    command = chaos(f"{models.llama()} {words} --cache-blocks 6 -- --api-key sesame", env)
+    report = report_of(command, tmp_path, status=0, timeout_s=280)
+    assert report["faults"] == 4 and report["abandoned"] > 0
+    assert not any(row["never_out"] for row in report["by_fault"].values())
 
 
 def test_wrong_answers_fail_the_run_and_are_kept(chaos, fake, tmp_path):

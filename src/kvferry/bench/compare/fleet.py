@@ -9,6 +9,7 @@ import msgspec
 
 from kvferry.bench.client import RequestFailed, get
 from kvferry.errors import ConfigError
+from kvferry.router.backends.sglang.backend import SGLANG
 from kvferry.router.health.metrics import EngineMetrics
 from kvferry.router.telemetry.status import RouterStatus
 
@@ -26,6 +27,7 @@ class RunningFleet:
     model: str
     prefills: list[str]
     decodes: list[str]
+    can_aggregate: bool  # Whether each of them can serve a request alone.
 
     @property
     def urls(self) -> list[str]:
@@ -54,15 +56,11 @@ async def find_fleet(url: str, key: str | None, model: str | None) -> RunningFle
         raise ConfigError(f"the router has several models, so name one: {', '.join(names)}")
     model = model or (ready[0].models[0] if ready else "any model")
     serving = [one for one in ready if model in one.models]
-    if any(one.kind == "sglang" for one in serving):
-        raise ConfigError(
-            "bench --url works with vLLM only: an SGLang engine that was started for prefill or "
-            "decode cannot serve alone, so there is no aggregated mode to compare with"
-        )
     urls = {role: [e.url for e in serving if e.role == role] for role in ("prefill", "decode")}
     if missing := [role for role in urls if not urls[role]]:
         raise ConfigError(f"the router has no ready {' or '.join(missing)} engine for {model}")
-    return RunningFleet(model, urls["prefill"], urls["decode"])
+    can_aggregate = all(one.kind != SGLANG.name for one in serving)
+    return RunningFleet(model, urls["prefill"], urls["decode"], can_aggregate)
 
 
 async def read_metrics(fleet: RunningFleet, key: str | None) -> list[EngineMetrics]:
@@ -70,7 +68,7 @@ async def read_metrics(fleet: RunningFleet, key: str | None) -> list[EngineMetri
         try:
             return EngineMetrics.parse((await _get(f"{url}/metrics", key)).decode(errors="replace"))
         except ValueError as error:
-            advice = "Aggregated requests go straight to the engines, so all must be reachable."
+            advice = "Handoffs are counted by the engines, so all must be reachable from here."
             raise ConfigError(f"cannot read the metrics of {url}: {error}. {advice}") from None
 
     return await asyncio.gather(*map(read, fleet.urls))

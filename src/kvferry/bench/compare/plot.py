@@ -49,8 +49,8 @@ def draw(report: ComparisonReport, title: str, path: Path) -> None:
 def _draw_latency(
     axes: Any, report: ComparisonReport, of: Callable[[RateResult], Latency | None], slo_s: float
 ) -> None:
-    for mode, style in _STYLES.items():
-        rows = report.rows_of(mode)
+    for mode in report.modes:
+        rows, style = report.rows_of(mode), _STYLES[mode]
         rates = [row.rate for row in rows]
         latencies = [of(row) or Latency(math.nan, math.nan) for row in rows]
         medians = [1000 * latency.median_s for latency in latencies]
@@ -61,8 +61,8 @@ def _draw_latency(
 
 
 def _draw_goodput(axes: Any, report: ComparisonReport) -> None:
-    for mode, style in _STYLES.items():
-        rows = report.rows_of(mode)
+    for mode in report.modes:
+        rows, style = report.rows_of(mode), _STYLES[mode]
         rates = [row.rate for row in rows]
         axes.plot(rates, [row.goodput for row in rows], label=str(mode), **style)
         lows, highs = ([end(row.goodput_by_round) for row in rows] for end in (min, max))

@@ -13,6 +13,7 @@ from msgspec import Struct, field
 from kvferry.bench.compare.fleet import PullCounts
 from kvferry.bench.compare.load import RequestTiming
 from kvferry.bench.output import format_table
+from kvferry.router.telemetry.status import HARMLESS_PULLS
 
 _MIN_LEAD = 1.1  # A mode must lead by this factor to win, and must lead in every round.
 _UNSATURATED = 0.9  # With this SLO attainment, a mode has not yet reached its highest goodput.
@@ -91,6 +92,11 @@ class ComparisonReport(Struct, frozen=True):
     problems: list[str]  # Any of them makes the comparison invalid.
     verdict: str | None
 
+    @property
+    def modes(self) -> list[ServingMode]:
+        """Those that were measured."""
+        return list(dict.fromkeys(row.mode for row in self.rows))
+
     def rows_of(self, mode: ServingMode) -> list[RateResult]:
         return [row for row in self.rows if row.mode is mode]
 
@@ -100,6 +106,7 @@ def make_report(trials: Sequence[Trial], slo: Slo) -> ComparisonReport:
         _rate_result([trial for trial in trials if (trial.rate, trial.mode) == (rate, mode)], slo)
         for rate in sorted({trial.rate for trial in trials})
         for mode in ServingMode
+        if any(trial.mode is mode for trial in trials)
     ]
     pulls = _pulls_of(ServingMode.DISAGGREGATED, trials)
     outcomes, pulled_bytes = dict(pulls.by_outcome), dict(pulls.bytes_by_transport)
@@ -122,6 +129,10 @@ def find_problems(trials: Sequence[Trial]) -> Iterator[str]:
         others = [f"{count} {code}" for code, count in pulls.by_outcome.items() if code != "ok"]
         why = ", ".join(others) or "is the router's --min-handoff-tokens above --prompt-tokens?"
         yield f"only {done} of {answered} disaggregated requests were handed off ({why})"
+    elif failed := [
+        f"{n} {code}" for code, n in pulls.by_outcome.items() if code not in HARMLESS_PULLS
+    ]:
+        yield f"handoffs failed and were retried ({', '.join(failed)})"
     if count := _pulls_of(ServingMode.AGGREGATED, trials).by_outcome.total():
         yield f"{count} handoffs happened in aggregated rounds, so others are using these engines"
 
@@ -153,13 +164,15 @@ def _latency(times_s: list[float]) -> Latency | None:
 
 def _verdict(rows: Sequence[RateResult]) -> str:
     """Each mode is judged at the rate where its goodput is highest."""
+    if not any(row.goodput for row in rows):
+        return "Inconclusive: no request met the SLO. Loosen it, or lower --rates."
+    if all(row.mode is ServingMode.DISAGGREGATED for row in rows):
+        return _summary_of_one_mode(rows)
     disaggregated, aggregated = (
         max((row for row in rows if row.mode is mode), key=lambda row: row.goodput)
         for mode in ServingMode
     )
     lower, higher = sorted((disaggregated.goodput, aggregated.goodput))
-    if not higher:
-        return "Inconclusive: no request met the SLO. Loosen it, or lower --rates."
     best = (
         f"the best goodput is {disaggregated.goodput:.3g} req/s disaggregated, "
         f"and {aggregated.goodput:.3g} aggregated."
@@ -176,6 +189,16 @@ def _verdict(rows: Sequence[RateResult]) -> str:
     if higher >= _MIN_LEAD * lower:
         return f"Inconclusive: {best} The rounds disagree, so raise --requests."
     return f"No clear difference: {best}"
+
+
+def _summary_of_one_mode(rows: Sequence[RateResult]) -> str:
+    best = (
+        "No comparison, as these engines cannot serve alone: the best goodput is "
+        f"{max(row.goodput for row in rows):.3g} req/s disaggregated."
+    )
+    if rows[-1].slo_attainment >= _UNSATURATED:
+        return f"{best} The highest rate met the SLO, so raise --rates and --requests."
+    return best
 
 
 def _leads(one: RateResult, other: RateResult) -> bool:

@@ -31,7 +31,7 @@ REQUESTS_PER_ENGINE = 20
 DEFAULT_PLOT = Path("kvferry-bench.png")
 
 _MIN_RATE, _MAX_RATE = 0.001, 100_000
-_RATE_SHARES = (0.25, 0.5, 0.75, 1)  # Of the aggregated throughput in a burst.
+_RATE_SHARES = (0.25, 0.5, 0.75, 1)  # Of the throughput in a burst.
 _WARM_UPS_PER_ENGINE = 2
 
 
@@ -108,10 +108,11 @@ async def _measure(options: CompareOptions, display: Display) -> tuple[RunningFl
     async with open_session(options.api_key) as router, open_session(options.engine_key) as engines:
         fleet = await find_fleet(options.url, options.api_key, options.model)
         display.say(f"{_title(fleet, options)}.")
-        loads = {
-            ServingMode.DISAGGREGATED: OpenLoopLoad(router, [options.url], options.timeout_s),
-            ServingMode.AGGREGATED: OpenLoopLoad(engines, fleet.urls, options.timeout_s),
-        }
+        loads = {ServingMode.DISAGGREGATED: OpenLoopLoad(router, [options.url], options.timeout_s)}
+        if fleet.can_aggregate:
+            loads[ServingMode.AGGREGATED] = OpenLoopLoad(engines, fleet.urls, options.timeout_s)
+        else:
+            display.say("SGLang engines cannot serve alone, so there is no aggregated mode.")
         try:
             return fleet, await _RateSweep(fleet, loads, options, display).run()
         finally:
@@ -128,12 +129,12 @@ class _RateSweep:
     display: Display
 
     async def run(self) -> list[Trial]:
-        options, trials = self.options, []
+        options, modes, trials = self.options, list(self.loads), []
         count = options.requests or REQUESTS_PER_ENGINE * len(self.fleet.urls)
-        for mode in reversed(ServingMode):
+        for mode in reversed(modes):
             await self._burst(mode, _WARM_UPS_PER_ENGINE * len(self.fleet.urls), "the warm-up")
-        rates = sorted(set(options.rates or await self._find_rates(count)))
-        least_s = 2 * options.rounds * sum(count / rate for rate in rates)
+        rates = sorted(set(options.rates or await self._find_rates(modes[-1], count)))
+        least_s = len(modes) * options.rounds * sum(count / rate for rate in rates)
         self.display.say(
             f"{options.rounds} x {count} requests in each mode, at "
             f"{', '.join(f'{rate:g}' for rate in rates)} req/s: about {least_s:.0f} s or more."
@@ -142,7 +143,7 @@ class _RateSweep:
             for index, rate in enumerate(rates):
                 times_s = arrival_times(count, rate, f"{options.seed} {number} {index}")
                 # The modes take turns at going first, so that a drift favours neither.
-                for mode in reversed(ServingMode) if (number + index) % 2 else ServingMode:
+                for mode in reversed(modes) if (number + index) % 2 else modes:
                     self._show_progress(f"round {number + 1}, {rate:g} req/s, {mode}")
                     trials.append(await self._run_trial(mode, rate, times_s))
         return trials
@@ -151,11 +152,10 @@ class _RateSweep:
         if self.display.live:
             self.display.progress(line)
 
-    async def _find_rates(self, count: int) -> list[float]:
-        purpose = "the burst that finds the rates"
-        burst = await self._burst(ServingMode.AGGREGATED, count, purpose)
+    async def _find_rates(self, mode: ServingMode, count: int) -> list[float]:
+        burst = await self._burst(mode, count, "the burst that finds the rates")
         throughput = count / burst.duration_s
-        self.display.say(f"The aggregated throughput in a burst is {throughput:.3g} req/s.")
+        self.display.say(f"The {mode} throughput in a burst is {throughput:.3g} req/s.")
         return [float(f"{share * throughput:.2g}") for share in _RATE_SHARES]
 
     async def _burst(self, mode: ServingMode, count: int, purpose: str) -> Trial:

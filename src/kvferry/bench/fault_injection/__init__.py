@@ -1,9 +1,11 @@
 """`kvferry bench --chaos`: inject faults into a real local fleet under load, and check each answer.
 
 run       the steps of a run, from the checks to the report
-plan      the options, the seeded fault schedule and the engines' flags
+plan      the options and the seeded fault schedule
+engines   all that differs between vLLM and SGLang: flags, settings, and what can be expected
 workload  the seeded requests. No I/O
-fleet     starts the engines, their proxies and the router, and reads the engines' metrics
+fleet     starts the engines, their proxies and the router
+metrics   what an engine counts of its transfers and its KV cache. No I/O
 load      keeps a fixed number of requests in flight, and checks each answer
 answers   parses an answer, and compares it with the reference engine's. No I/O
 injector  injects the faults, one after another

@@ -32,12 +32,14 @@ class _Choice:
 
     def add(self, part: dict[str, Any]) -> bool:
         message = part.get("delta") or part.get("message") or {}
-        text, reasoning = part.get("text") or message.get("content"), message.get("reasoning")
+        # Where there are two names, the second is SGLang's.
+        text = part.get("text") or message.get("content")
+        reasoning = message.get("reasoning") or message.get("reasoning_content")
         self.text += text or ""
         self.reasoning += reasoning or ""
         self.roles += _as_list(message.get("role"))
         self.finish_reasons += _as_list(part.get("finish_reason"))
-        self.stop_reasons += _as_list(part.get("stop_reason"))
+        self.stop_reasons += _as_list(part.get("stop_reason", part.get("matched_stop")))
         logprobs = part.get("logprobs") or {}
         chat_entries = logprobs.get("content") or []
         self.tokens += logprobs.get("tokens") or [entry["token"] for entry in chat_entries]

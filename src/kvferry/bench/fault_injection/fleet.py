@@ -1,38 +1,28 @@
-"""The fleet of a chaos run: its engines and their metrics, their proxy, and the router."""
+"""The fleet of a chaos run: its engines, their proxy, and the router."""
 
 import asyncio
 import os
 import secrets
 import socket
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 import msgspec
 
 from kvferry.bench.client import RequestFailed, get, post
-from kvferry.bench.fault_injection.plan import (
-    ChaosOptions,
-    behind_proxy,
-    connector_settings,
-    count_senders,
-    must_fetch,
-    must_spill,
-    plan_fleet,
-    with_spill,
-)
+from kvferry.bench.fault_injection.engines import SETUPS
+from kvferry.bench.fault_injection.engines.base import EngineSetup
+from kvferry.bench.fault_injection.metrics import CacheMetrics, HandoffCounts
+from kvferry.bench.fault_injection.plan import ChaosOptions
 from kvferry.bench.fault_injection.proxy import TransferProxy
 from kvferry.bench.fault_injection.workload import MEDIAN_TOKENS
 from kvferry.bench.ports import port_of, reserve_ports
 from kvferry.errors import ConfigError
+from kvferry.launch import ENGINES
 from kvferry.launch.display import Display
 from kvferry.launch.engines.base import EnginePlan
-from kvferry.launch.engines.flags import EngineFlags
-from kvferry.launch.engines.vllm import inspect_machine
 from kvferry.launch.machine import ENGINE_HOST
 from kvferry.launch.supervisor import RestartPolicy, Supervisor
 from kvferry.router import Pool, Router, Settings, admin, listen, local_url, serving
@@ -50,68 +40,16 @@ _POLL_S = 0.25
 _LEASE_MARGIN_S = 15.0
 _TIMEOUT_S = 10.0
 _RESTARTS = RestartPolicy(max_delay_s=0.5)  # An injected exit is no reason to back off.
-_GAUGES = "kvferry_held_blocks", "vllm:kv_cache_usage_perc", "kvferry_spilled_bytes"
-_COUNTERS = (
-    *("kvferry_pulls_total", "kvferry_offers_total", "kvferry_pulled_bytes_total"),
-    *("kvferry_fetches_total", "kvferry_prefix_offers_total", "kvferry_fetched_bytes_total"),
-)
-
-
-@dataclass
-class HandoffCounts:
-    """The pulls and offers of one or more engines, by outcome: for handoffs, or for fetches."""
-
-    pulls: Counter[str] = field(default_factory=Counter)
-    offers: Counter[str] = field(default_factory=Counter)
-    pulled_bytes: int = 0
-
-    def __add__(self, other: "HandoffCounts") -> "HandoffCounts":
-        size_bytes = self.pulled_bytes + other.pulled_bytes
-        return HandoffCounts(self.pulls + other.pulls, self.offers + other.offers, size_bytes)
-
-
-@dataclass
-class CacheMetrics:
-    """What one engine's /metrics say of its handoffs and its KV cache, over all its ranks."""
-
-    handoffs: HandoffCounts = field(default_factory=HandoffCounts)
-    held_blocks: int = 0
-    cache_usage: float = 0.0  # Also shows blocks that are pinned for a fetch, or have leaked.
-    spilled_bytes: int = 0
-    fetches: HandoffCounts = field(default_factory=HandoffCounts)
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.held_blocks or self.cache_usage or self.spilled_bytes)
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """Raises ValueError, also if a gauge is missing: that must not read as an empty cache."""
-        samples, metrics = list(read_samples(text, *_GAUGES, *_COUNTERS)), cls()
-        if missing := set(_GAUGES) - {sample.name for sample in samples}:
-            raise ValueError(f"no {' and no '.join(sorted(missing))}")
-        for name, labels, value in samples:
-            counts = metrics.fetches if "fetch" in name or "prefix" in name else metrics.handoffs
-            if name == "kvferry_held_blocks":
-                metrics.held_blocks += int(value)
-            elif name == "vllm:kv_cache_usage_perc":
-                metrics.cache_usage = max(metrics.cache_usage, value)
-            elif name == "kvferry_spilled_bytes":
-                metrics.spilled_bytes += int(value)
-            elif name.endswith("_bytes_total"):
-                counts.pulled_bytes += int(value)
-            elif name.endswith("_offers_total"):
-                counts.offers[labels.get("outcome", "")] += int(value)
-            else:
-                counts.pulls[labels.get("outcome", "")] += int(value)
-        return metrics
 
 
 class ChaosEngine(Supervisor):
     """One engine of a chaos run: supervised as under `kvferry up`, with counts across restarts."""
 
-    def __init__(self, plan: EnginePlan, log_dir: Path, display: Display) -> None:
+    def __init__(
+        self, plan: EnginePlan, setup: EngineSetup, log_dir: Path, display: Display
+    ) -> None:
         super().__init__(plan, log_dir, display, _RESTARTS)
+        self._setup = setup
         self.sender_ports: list[int] = []
         self.exits = 0
         self.crashes = 0  # Exits that no fault explains.
@@ -151,11 +89,14 @@ class ChaosEngine(Supervisor):
         """The API server first. The reaper is left out: it must stay awake to clean them up."""
         return descendants(self.pid) if self.pid else []
 
-    async def read_metrics(self, api_key: str | None) -> CacheMetrics | None:
+    def cores(self) -> list[ProcessInfo]:
+        """vLLM's engine cores, or SGLang's schedulers."""
+        return [one for one in self.processes() if self._setup.core_title in one.title()]
+
+    async def read_metrics(self) -> CacheMetrics | None:
         exits = self.exits
         try:
-            body = await get(f"{self.engine.url}/metrics", api_key, _TIMEOUT_S)
-            metrics = CacheMetrics.parse(body.decode())
+            metrics = await self._setup.read_metrics(self.engine.url)
         except (RequestFailed, ValueError):
             return None
         self._metrics[exits] = metrics
@@ -173,9 +114,8 @@ class FleetPlan:
     def __init__(self, options: ChaosOptions) -> None:
         self.secret = secrets.token_hex(32)
         env = {**os.environ, SECRET_VARIABLE: self.secret}
-        self.flags = EngineFlags(options.engine_flags)
-        self.machine = inspect_machine(env)
-        self.engines, self.reference = plan_fleet(options, self.machine, env)
+        machine = ENGINES[options.engine].inspect_machine(env)
+        self.setup = SETUPS[options.engine](options, machine, env)
 
 
 class ChaosFleet:
@@ -185,27 +125,30 @@ class ChaosFleet:
         """`stack` gets the ports, which must outlive the engines."""
 
         def supervise(engine_plan: EnginePlan) -> ChaosEngine:
-            return stack.enter_context(closing(ChaosEngine(engine_plan, log_dir, display)))
+            return stack.enter_context(closing(ChaosEngine(engine_plan, setup, log_dir, display)))
 
-        self._flags = plan.flags
+        self.setup = setup = plan.setup
         self._control_token = control_token(os.fsencode(plan.secret))
-        self.api_key = plan.flags.value("--api-key") or os.environ.get("VLLM_API_KEY")
-        self.must_spill, self.must_fetch = must_spill(plan.flags), must_fetch(plan.flags)
-        self.must_overlap = plan.flags.count("--data-parallel-size") == 1
+        self.api_key = setup.api_key
         self.proxy = TransferProxy()
         self._forwards: list[tuple[socket.socket, int]] = []
         self.engines: list[ChaosEngine] = []
-        for one in plan.engines:  # Decode engines too, since they may become prefill engines.
+        for one in setup.engines:  # Decode engines too, since they may become prefill engines.
             proxied, sender_ports = self._with_proxy(one, stack)
             self.engines.append(engine := supervise(proxied))
             engine.sender_ports = sender_ports
-        self.reference = supervise(plan.reference)
+        self.reference = supervise(setup.reference)
         self._listener = stack.enter_context(listen(ENGINE_HOST, 0))
         self.url = local_url(self._listener)
         self._router = Router(
             Pool(supervised.engine for supervised in self.engines),
             stack.enter_context(Canceller(plan.secret)).cancel,
-            Settings(secret=os.fsencode(plan.secret), overlap_tokens=MEDIAN_TOKENS),
+            Settings(
+                secret=os.fsencode(plan.secret),
+                overlap_tokens=MEDIAN_TOKENS,
+                api_key=self.api_key,
+                engine_key=self.api_key,
+            ),
         )
         self._tasks: dict[ChaosEngine, asyncio.Task[None]] = {}
 
@@ -254,22 +197,19 @@ class ChaosFleet:
 
     async def wait_for_empty_cache(self, engine: ChaosEngine) -> CacheMetrics | None:
         """Allow a whole lease: an offer whose receiver or ticket was lost is held that long."""
-        lease_s = connector_settings(self._flags).get("lease_s", LEASE_S)
+        lease_s = self.setup.settings.get("lease_s", LEASE_S)
         deadline_s = time.monotonic() + lease_s + _LEASE_MARGIN_S
         while True:
-            metrics = await engine.read_metrics(self.api_key)
+            metrics = await engine.read_metrics()
             if (metrics is not None and metrics.is_empty) or time.monotonic() >= deadline_s:
                 return metrics
             await asyncio.sleep(_POLL_S)
 
     def _with_proxy(self, plan: EnginePlan, stack: ExitStack) -> tuple[EnginePlan, list[int]]:
-        """Only prefill engines spill, so that a change of roles also tests engines that cannot."""
-        count = count_senders(self._flags)
-        senders, listeners = reserve_ports(count, stack), reserve_ports(count, stack)
+        senders, listeners = reserve_ports(plan.ranks, stack), reserve_ports(plan.ranks, stack)
         ports = list(map(port_of, senders))
         self._forwards += zip(listeners, ports, strict=True)
-        plan = with_spill(plan) if plan.role == "prefill" else plan
-        return behind_proxy(plan, ports[0], port_of(listeners[0])), ports
+        return self.setup.behind_proxy(plan, ports[0], port_of(listeners[0])), ports
 
     async def _start(self, engines: Sequence[ChaosEngine], group: asyncio.TaskGroup) -> None:
         for wave in sorted({engine.plan.wave for engine in engines}):

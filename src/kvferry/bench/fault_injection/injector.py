@@ -4,7 +4,8 @@ import asyncio
 import math
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from kvferry.bench.client import RequestFailed
@@ -21,7 +22,8 @@ RESTART_TIMEOUT_S = 600.0
 _STOP_TIMEOUT_S = 5.0
 _EXIT_TIMEOUT_S = 120.0
 _POLL_S = 0.01
-_CORE_TITLE = "::EngineCore"
+# After the first, each wave hangs up on the requests that replaced the last, at another stage.
+_HANG_UP_PAUSES_S = (0, 0.005, 0.02, 0.05, 0.1, 0.2, 0.5, 1)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,12 @@ async def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:
             return False
         await asyncio.sleep(_POLL_S)
     return True
+
+
+def _targets(engine: ChaosEngine, kind: str) -> list[ProcessInfo]:
+    if not (processes := engine.cores() if kind.endswith("-core") else engine.processes()):
+        raise _NotInjected(f"{engine.plan.name} has no such process, and may have crashed")
+    return processes[:1] if kind in ("terminate", "freeze-server") else processes
 
 
 def _signal_all(processes: Sequence[ProcessInfo], number: int) -> None:
@@ -88,8 +96,12 @@ class FaultInjector:
             return await self._swap_roles(fault)
         if fault.kind == "rolling-restart":
             return await self._restart_all(fault)
+        if fault.kind == "hang-up":
+            return await self._hang_up(fault)
         engine = await self._pick_engine(fault)
-        if fault.kind in ("kill", "terminate"):
+        if fault.kind == "drain":
+            return await self._drain(engine, fault.kind)
+        if fault.kind in ("kill", "kill-core", "terminate"):
             return await self._kill(engine, fault.kind)
         return await self._freeze(engine, fault.kind)
 
@@ -128,6 +140,34 @@ class FaultInjector:
         target = f"{engine.plan.name}, {'silently' if fault.silent else 'closing connections'}"
         return InjectedFault(fault.kind, target, link.fired_s, time.monotonic())
 
+    async def _hang_up(self, fault: Fault) -> InjectedFault:
+        await self._wait_for_pair()
+        if not await wait_until(
+            lambda: any(engine.is_busy for engine in self._ready()), self._options.timeout_s
+        ):
+            raise _NotInjected("no engine had a request")
+        at_s, count = time.monotonic(), 0
+        for pause_s in _HANG_UP_PAUSES_S:
+            await asyncio.sleep(pause_s)
+            count += self._load.hang_up()
+        await self._wait_for_exposed_requests()  # Then the next fault waits for their replacements.
+        return InjectedFault(fault.kind, f"{count} requests", at_s, time.monotonic())
+
+    async def _drain(self, engine: ChaosEngine, kind: str) -> InjectedFault:
+        at_s, movable = time.monotonic(), engine.answering
+        async with self._drained(engine):
+            return InjectedFault(kind, engine.plan.name, at_s, time.monotonic(), movable=movable)
+
+    @asynccontextmanager
+    async def _drained(self, engine: ChaosEngine) -> AsyncIterator[None]:
+        await self._fleet.control(engine, draining=True)
+        try:
+            if not await wait_until(lambda: engine.is_drained, self._options.timeout_s):
+                raise _NotInjected(f"{engine.plan.name} did not drain")
+            yield
+        finally:
+            await self._fleet.control(engine, draining=False)
+
     async def _swap_roles(self, fault: Fault) -> InjectedFault:
         """They swap back once requests have used the new roles, so both swaps meet work."""
         await self._wait_for_pair()
@@ -157,16 +197,15 @@ class FaultInjector:
         fleet = self._fleet
         if not await wait_until(lambda: self._ready() == fleet.engines, RESTART_TIMEOUT_S):
             raise _NotInjected("the engines were not all ready")
-        with self._load.only_agents():
+        with self._load.only_agents() if "move" in fleet.setup.features else nullcontext():
             await self._wait_for_exposed_requests()
             at_s, movable = time.monotonic(), 0
             for engine in fleet.engines:
                 if engine.plan.role == "decode":
                     await self._wait_for_new_answer(engine)
                 movable += engine.answering
-                await fleet.control(engine, draining=True)
-                await self._restart_once_drained(engine)
-                await fleet.control(engine, draining=False)
+                async with self._drained(engine):
+                    await self._restart(engine)
         target = f"{len(fleet.engines)} engines"
         return InjectedFault(fault.kind, target, at_s, time.monotonic(), movable=movable)
 
@@ -175,46 +214,39 @@ class FaultInjector:
         load, sent = engine.engine.load, engine.engine.load.requests
         await wait_until(lambda: load.requests > sent and engine.is_busy, self._options.timeout_s)
 
-    async def _restart_once_drained(self, engine: ChaosEngine) -> None:
-        if not await wait_until(lambda: engine.is_drained, self._options.timeout_s):
-            raise _NotInjected(f"{engine.plan.name} did not drain")
-        await engine.read_metrics(self._fleet.api_key)
+    async def _restart(self, engine: ChaosEngine) -> None:
+        await engine.read_metrics()
         await self._kill(engine, "terminate")
         if not await wait_until(lambda: engine.is_ready, RESTART_TIMEOUT_S):
             raise _NotInjected(f"{engine.plan.name} did not come back")
 
     async def _pick_engine(self, fault: Fault) -> ChaosEngine:
+        spare_role = None if self._fleet.setup.serves_alone else fault.role
+
         def busy() -> list[ChaosEngine]:
-            has_spare = len(self._ready()) > 1  # One engine always stays up.
+            has_spare = len(self._ready(spare_role)) > 1  # The fleet can always serve.
             return [e for e in self._ready(fault.role) if has_spare and e.is_busy]
 
         if await wait_until(busy, RESTART_TIMEOUT_S):
             # An engine's counters are lost with its process.
-            api_key = self._fleet.api_key
-            await asyncio.gather(*(e.read_metrics(api_key) for e in self._ready(fault.role)))
+            await asyncio.gather(*(e.read_metrics() for e in self._ready(fault.role)))
             if await wait_until(busy, self._options.timeout_s):
                 engines = busy()
                 return engines[fault.choice % len(engines)]
         raise _NotInjected(f"no {fault.role} engine was busy while another engine was ready")
 
     async def _kill(self, engine: ChaosEngine, kind: str) -> InjectedFault:
-        if not (processes := engine.processes()):
-            raise _NotInjected(f"{engine.plan.name} had already crashed")
+        processes = _targets(engine, kind)
         engine.has_fault, exits, at_s = True, engine.exits, time.monotonic()
         movable = engine.answering if kind == "terminate" else 0
-        if kind == "kill":
-            _signal_all(processes, signal.SIGKILL)
-        else:
-            processes[0].send_signal(signal.SIGTERM)
+        _signal_all(processes, signal.SIGTERM if kind == "terminate" else signal.SIGKILL)
         injected = await self._time_detection(engine, kind, at_s, _EXIT_TIMEOUT_S)
         if not await wait_until(lambda: engine.exits > exits, _EXIT_TIMEOUT_S):
             raise _NotInjected(f"{engine.plan.name} did not exit")
         return replace(injected, movable=movable)
 
     async def _freeze(self, engine: ChaosEngine, kind: str) -> InjectedFault:
-        processes = [p for p in engine.processes() if kind == "freeze" or _CORE_TITLE in p.title()]
-        if not processes:
-            raise _NotInjected(f"{engine.plan.name} has no such process")
+        processes = _targets(engine, kind)
         engine.has_fault, at_s = True, time.monotonic()
         try:
             _signal_all(processes, signal.SIGSTOP)

@@ -121,7 +121,8 @@ class ClosedLoopLoad:
         display: Display,
     ) -> None:
         self.sent = 0
-        self.in_flight: set[int] = set()
+        self.abandoned = 0  # Of those, the ones that `hang_up` ended.
+        self.in_flight: dict[int, asyncio.Future[RequestOutput]] = {}
         self.results: list[RequestResult] = []
         self._send, self._references, self._options = send, references, options
         self._bad_answers_path, self._display = bad_answers_path, display
@@ -149,6 +150,10 @@ class ClosedLoopLoad:
         finally:
             self._is_mixed.set()
 
+    def hang_up(self) -> int:
+        """Close the connection of every request in flight, and return their number."""
+        return sum(sending.cancel() for sending in self.in_flight.values())
+
     def allow_end(self) -> None:
         """Let `run` return, once enough requests have been answered."""
         self._may_end = True
@@ -156,24 +161,35 @@ class ClosedLoopLoad:
     async def _run_client(self, is_agent: bool) -> None:
         """The turns of a conversation follow each other at once, and keep its salt."""
         case: Case | None = None
-        while not (self._may_end and self.sent >= self._options.requests):
+        while not (self._may_end and self.sent - self.abandoned >= self._options.requests):
             if not (is_agent or self._is_mixed.is_set()):
                 await self._is_mixed.wait()
                 continue
             self.sent = number = self.sent + 1
-            self.in_flight.add(number)
             if not (self._is_mixed.is_set() or (case and case.is_agent)):
                 case, salt = next(self._agents), f"agent-{number}"
             elif case is None:
                 case, salt = next(self._cases), f"request-{number}"
                 if case.later_turns:  # Those of one round share their system prompt.
                     salt = f"round-{number // self._round_size}"
-            output = await self._send(case, salt)
+            if (output := await self._send_unless_abandoned(number, case, salt)) is None:
+                case = None
+                continue
             case = self._next_turns.get(case)
-            self.in_flight.remove(number)
             self._check(number, output)
             if output.failure is not None:
                 await asyncio.sleep(_BACKOFF_S)
+
+    async def _send_unless_abandoned(
+        self, number: int, case: Case, salt: str
+    ) -> RequestOutput | None:
+        sending = self.in_flight[number] = asyncio.ensure_future(self._send(case, salt))
+        try:
+            await asyncio.wait([sending])
+        finally:
+            self.in_flight.pop(number).cancel()
+        self.abandoned += sending.cancelled()
+        return None if sending.cancelled() else sending.result()
 
     def _check(self, number: int, output: RequestOutput) -> None:
         if output.failure is not None:

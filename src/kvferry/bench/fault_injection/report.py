@@ -12,10 +12,10 @@ from typing import Self
 
 from msgspec import Struct, field
 
-from kvferry.bench.fault_injection.fleet import CacheMetrics, HandoffCounts
 from kvferry.bench.fault_injection.injector import InjectedFault
 from kvferry.bench.fault_injection.load import RequestResult
-from kvferry.bench.fault_injection.plan import ENGINE_FAULTS, FAULT_KINDS
+from kvferry.bench.fault_injection.metrics import CacheMetrics, HandoffCounts
+from kvferry.bench.fault_injection.plan import ENGINE_FAULTS, FAULT_KINDS, FEATURES, Feature
 from kvferry.bench.output import format_table
 from kvferry.router.telemetry.status import HARMLESS_FETCHES, HARMLESS_PULLS
 
@@ -41,13 +41,12 @@ class Observations:
     crashes: Mapping[str, int]
     problems: Sequence[str] = ()
     overlaps: int = 0
-    must_overlap: bool = True
-    must_spill: bool = True
+    features: frozenset[Feature] = FEATURES  # Those that the engines have, and that are on.
     fetches: HandoffCounts = dataclasses.field(default_factory=HandoffCounts)
     skipped_prefills: int = 0
-    must_fetch: bool = True
     moves: int = 0
     failed_moves: int = 0
+    abandoned: int = 0
 
     @property
     def follow_ups(self) -> int:
@@ -93,6 +92,7 @@ class ChaosReport(Struct, frozen=True):
     right: int
     wrong: int
     failed: int
+    abandoned: int  # By the fault `hang-up`. They do not count as requests.
     faults: int
     retries: int
     resumes: int
@@ -135,6 +135,7 @@ def make_report(run: Observations) -> ChaosReport:
         right=verdicts["right"],
         wrong=verdicts["wrong"],
         failed=verdicts["failed"],
+        abandoned=run.abandoned,
         faults=len(run.faults),
         retries=run.retries,
         resumes=run.resumes,
@@ -197,7 +198,7 @@ def _fetch_problems(run: Observations) -> Iterator[str]:
     fetches = run.fetches.pulls
     failed = sum(n for name, n in fetches.items() if name not in HARMLESS_FETCHES)
     has_moved = fetches["ok"] and run.fetches.pulled_bytes
-    if run.must_fetch and run.follow_ups >= _ENOUGH_FOLLOW_UPS and not has_moved:
+    if "fetch" in run.features and run.follow_ups >= _ENOUGH_FOLLOW_UPS and not has_moved:
         yield f"no fetch moved any bytes, in {run.follow_ups} follow-up turns"
     elif fetches["ok"] < failed and fetches["ok"] + failed >= _ENOUGH_PULLS:
         yield "most fetches failed"
@@ -206,7 +207,7 @@ def _fetch_problems(run: Observations) -> Iterator[str]:
 def _move_problems(run: Observations) -> Iterator[str]:
     """A request that stays where it is gets the right answer too."""
     met_agents = any(fault.movable for fault in run.faults if fault.kind == "rolling-restart")
-    must_move = met_agents or run.movable >= _ENOUGH_MOVABLE
+    must_move = "move" in run.features and (met_agents or run.movable >= _ENOUGH_MOVABLE)
     if must_move and run.handoffs.pulled_bytes and not run.moves:
         yield f"drains, role swaps and SIGTERMs met {run.movable} running requests, but none moved"
 
@@ -214,9 +215,9 @@ def _move_problems(run: Observations) -> Iterator[str]:
 def _coverage_problems(run: Observations) -> Iterator[str]:
     if run.handoffs.pulls["ok"] < _ENOUGH_PULLS:
         return
-    if run.must_overlap and not run.overlaps:
+    if "overlap" in run.features and not run.overlaps:
         yield "no handoff was overlapped"
-    if run.must_spill and not run.handoffs.offers["spilled"]:
+    if "spill" in run.features and not run.handoffs.offers["spilled"]:
         yield "no offer was spilled"
 
 
@@ -244,31 +245,37 @@ def _impact(faults: Sequence[InjectedFault], stalls_s: Sequence[float]) -> Fault
     return FaultImpact(len(faults), len(stalls_s), Stalls.of(stalls_s), slowest_s, undetected)
 
 
-def format_report(report: ChaosReport) -> str:
-    totals = {
+def format_report(report: ChaosReport, features: frozenset[Feature] = FEATURES) -> str:
+    """A feature that the engines lack has no rows, unless it was seen all the same."""
+    totals: dict[str, object] = {
         "requests": f"{report.requests} in {report.seconds:.0f} s",
         "right": report.right,
         "wrong": report.wrong,
         "failed": report.failed,
+        "abandoned": report.abandoned,
         "faults": report.faults,
         "retries": report.retries,
         "resumes": report.resumes,
-        "moves": f"{report.moves}, for {report.movable} running requests",
-        "failed moves": report.failed_moves,
-        "pulls": f"{report.pulls}, of {report.pulled_bytes / 2**20:,.0f} MiB",
-        "overlaps": report.overlaps,
-        "spills": report.spills,
-        "failed pulls": _counts(report.failed_pulls),
-        "offers": _counts(report.offers),
-        "follow-up turns": report.follow_ups,
-        "skipped prefills": report.skipped_prefills,
-        "fetches": _counts(report.fetches),
-        "fetched": f"{report.fetched_bytes / 2**20:,.0f} MiB",
-        "prefix offers": _counts(report.prefix_offers),
-        "blocks held": report.held_blocks,
-        "cache in use": f"{report.cache_usage:.0%}",
-        "still spilled": f"{report.spilled_bytes} bytes",
     }
+    if "move" in features or report.moves or report.failed_moves:
+        totals["moves"] = f"{report.moves}, for {report.movable} running requests"
+        totals["failed moves"] = report.failed_moves
+    totals["pulls"] = f"{report.pulls}, of {report.pulled_bytes / 2**20:,.0f} MiB"
+    if "overlap" in features or report.overlaps:
+        totals["overlaps"] = report.overlaps
+    totals["failed pulls"] = _counts(report.failed_pulls)
+    totals["offers"] = _counts(report.offers)
+    totals["follow-up turns"] = report.follow_ups
+    if "fetch" in features or report.fetches or report.skipped_prefills:
+        totals["skipped prefills"] = report.skipped_prefills
+        totals["fetches"] = _counts(report.fetches)
+        totals["fetched"] = f"{report.fetched_bytes / 2**20:,.0f} MiB"
+        totals["prefix offers"] = _counts(report.prefix_offers)
+    if "spill" in features or report.spills or report.spilled_bytes:
+        totals["spills"] = report.spills
+        totals["still spilled"] = f"{report.spilled_bytes} bytes"
+    totals["blocks held"] = report.held_blocks
+    totals["cache in use"] = f"{report.cache_usage:.0%}"
     return "\n\n".join(
         [
             format_table(((name, str(value)) for name, value in totals.items()), left=[0, 1]),

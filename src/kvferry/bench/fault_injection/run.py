@@ -4,7 +4,7 @@ import asyncio
 import logging
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from logging.handlers import RotatingFileHandler
@@ -13,13 +13,7 @@ from pathlib import Path
 import uvloop
 
 from kvferry.bench.fault_injection.answers import Answer
-from kvferry.bench.fault_injection.fleet import (
-    CacheMetrics,
-    ChaosEngine,
-    ChaosFleet,
-    FleetPlan,
-    HandoffCounts,
-)
+from kvferry.bench.fault_injection.fleet import ChaosEngine, ChaosFleet, FleetPlan
 from kvferry.bench.fault_injection.injector import RESTART_TIMEOUT_S, FaultInjector, wait_until
 from kvferry.bench.fault_injection.load import (
     ClosedLoopLoad,
@@ -27,9 +21,10 @@ from kvferry.bench.fault_injection.load import (
     collect_references,
     send_case,
 )
-from kvferry.bench.fault_injection.plan import ChaosOptions, Fault, make_schedule
+from kvferry.bench.fault_injection.metrics import CacheMetrics, HandoffCounts
+from kvferry.bench.fault_injection.plan import ChaosOptions
 from kvferry.bench.fault_injection.report import Observations, format_report, make_report
-from kvferry.bench.fault_injection.workload import Case, make_agents, make_cases
+from kvferry.bench.fault_injection.workload import Case, make_agents, make_cases, unstreamed
 from kvferry.bench.output import check_writable, write_json
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
@@ -50,7 +45,8 @@ def chaos(options: ChaosOptions, display: Display) -> int:
     with ExitStack() as stack:
         log_dir = _open_logs(options.log_dir, stack)
         fleet = ChaosFleet(plan, log_dir, display, stack)
-        hardware = f"GPU {','.join(plan.machine.gpus)}" if plan.machine.gpus else "the CPU"
+        gpus = plan.setup.machine.gpus
+        hardware = f"GPU {','.join(gpus)}" if gpus else "the CPU"
         display.say(
             f"Starting {options.prefill} prefill and {options.decode} decode engines, and a "
             f"reference engine, for {options.model} on {hardware}.\nLogs: {log_dir}"
@@ -60,12 +56,13 @@ def chaos(options: ChaosOptions, display: Display) -> int:
         display.say("Interrupted.")
         return _INTERRUPTED
     report = make_report(observed)
-    display.say(f"\n{format_report(report)}")
+    display.say(f"\n{format_report(report, observed.features)}")
     if report.wrong or report.failed:
         display.say(f"The wrong and failed requests: {log_dir / _BAD_ANSWERS}")
     if options.json_path is not None:
         # Not the engines' flags, which may hold a key.
-        settings = {name: getattr(options, name) for name in ("model", "prefill", "decode", "seed")}
+        names = "model", "engine", "prefill", "decode", "seed"
+        settings = {name: getattr(options, name) for name in names}
         write_json(options.json_path, settings, report)
     return 0 if report.passed else 1
 
@@ -107,27 +104,23 @@ class _ChaosRun:
 
     async def _run(self) -> Observations:
         options, fleet = self._options, self._fleet
-        schedule = make_schedule(options.seed, options.faults, options.kinds, options.requests)
         try:
             async with open_session(fleet.api_key) as session, fleet.running():
                 model = await fleet.served_model()
                 send = partial(send_case, session, model=model, timeout_s=options.timeout_s)
                 send_reference = partial(send, fleet.reference.engine.url)
-                references = await self._collect_references(send_reference, schedule)
-                return await self._run_load_and_faults(
-                    partial(send, fleet.url), references, schedule
-                )
+                references = await self._collect_references(send_reference)
+                return await self._run_load_and_faults(partial(send, fleet.url), references)
         except ExceptionGroup as group:
             if isinstance(cause := group.exceptions[0], EngineFailed | ConfigError):
                 raise ConfigError(str(cause)) from None
             raise
 
-    async def _collect_references(
-        self, send: SendCase, schedule: Sequence[Fault]
-    ) -> dict[Case, Answer]:
-        options, fleet = self._options, self._fleet
+    async def _collect_references(self, send: SendCase) -> dict[Case, Answer]:
+        options, fleet, setup = self._options, self._fleet, self._fleet.setup
         cases = make_cases(options.seed, options.requests)
-        if any(fault.kind == "rolling-restart" for fault in schedule):
+        cases = [unstreamed(one) if one.path in setup.unresumable_paths else one for one in cases]
+        if "move" in setup.features and any(f.kind == "rolling-restart" for f in setup.schedule):
             cases = make_agents(options.seed) + cases  # First, since they take longest.
         count = sum(1 + len(case.later_turns) for case in cases)
         self._display.say(f"Collecting {count} answers from the reference engine.")
@@ -136,7 +129,7 @@ class _ChaosRun:
         return references
 
     async def _run_load_and_faults(
-        self, send: SendCase, references: Mapping[Case, Answer], schedule: Sequence[Fault]
+        self, send: SendCase, references: Mapping[Case, Answer]
     ) -> Observations:
         options, fleet, display = self._options, self._fleet, self._display
         display.say(f"Sending at least {options.requests} requests to {fleet.url}/.")
@@ -144,7 +137,7 @@ class _ChaosRun:
         injector, began_s = FaultInjector(fleet, load, options, display), time.monotonic()
         async with asyncio.TaskGroup() as group:
             group.create_task(load.run())
-            await injector.run(schedule)
+            await injector.run(fleet.setup.schedule)
             load.allow_end()
         seconds = time.monotonic() - began_s
         display.say("Waiting for every engine to recover, and to free its KV blocks.")
@@ -162,13 +155,12 @@ class _ChaosRun:
             crashes={engine.plan.name: engine.crashes for engine in fleet.engines},
             problems=injector.problems,
             overlaps=status.overlaps,
-            must_overlap=fleet.must_overlap,
-            must_spill=fleet.must_spill,
+            features=fleet.setup.features,
             fetches=sum((engine.fetches for engine in fleet.engines), HandoffCounts()),
             skipped_prefills=await fleet.router_count("handoffs", reason="cached"),
-            must_fetch=fleet.must_fetch,
             moves=status.moves,
             failed_moves=await fleet.router_count("moves", outcome="failed"),
+            abandoned=load.abandoned,
         )
 
     async def _read_final_metrics(self, engine: ChaosEngine) -> CacheMetrics | None:

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -127,6 +127,10 @@ def make_cases(seed: int, requests: int) -> list[Case]:
     conversations = min(requests // _REQUESTS_PER_CONVERSATION, MAX_CONVERSATIONS)
     system = _story(rng, _SYSTEM_SENTENCES)
     return cases[:requests] + [_conversation(rng, at, system) for at in range(conversations)]
+
+
+def unstreamed(case: Case) -> Case:
+    return replace(case, body=case.body | {"stream": False})
 
 
 def make_agents(seed: int) -> list[Case]:

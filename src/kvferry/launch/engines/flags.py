@@ -65,6 +65,10 @@ class EngineFlags:
             if reason := reserved.get(flag.name):
                 raise ConfigError(f"{flag.name} cannot be passed to the engines: {reason}")
 
+    @property
+    def names(self) -> list[str]:
+        return [flag.name for flag in self._flags]
+
     def has(self, name: str) -> bool:
         negated = f"--no-{name.removeprefix('--')}"
         return any(flag.name in (name, negated) for flag in self._flags)

@@ -3,9 +3,10 @@
 import importlib.util
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from kvferry.errors import ConfigError
 from kvferry.launch.engines.base import COMMON_ENV, EnginePlan, Placement, place_on_gpus
@@ -13,6 +14,8 @@ from kvferry.launch.engines.flags import RESERVED_FLAGS, EngineFlags
 from kvferry.launch.machine import ENGINE_HOST, Machine, count_cores, find_gpus, package_version
 from kvferry.launch.options import UpOptions
 from kvferry.router import Role
+
+SETTINGS_VARIABLE = "KVFERRY_SGLANG"
 
 _ALIASES = {
     **dict.fromkeys(("--tp", "--tensor-parallel-size"), "--tp-size"),
@@ -37,7 +40,6 @@ _FILE_RENDEZVOUS = (
     "import ctypes, os; os.environ.setdefault('SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE', "
     "'file:///proc/%d/fd/%d' % (os.getpid(), ctypes.CDLL(None).memfd_create(b'ranks', 1))); "
 )
-_SETTINGS = "KVFERRY_SGLANG"
 _COMMON_FLAGS = {"--disaggregation-transfer-backend": "kvferry", "--enable-metrics": None}
 _QUIET = ["--uvicorn-access-log-exclude-prefixes", "/health", "/ready", "/metrics", "/v1/models"]
 # These need none of SGLang's compiled kernels.
@@ -62,7 +64,7 @@ class SglangPlan(EnginePlan):
 
     def command(self, port: int, *more_ports: int) -> list[str]:
         bootstrap = [f"--disaggregation-bootstrap-port={one}" for one in more_ports]
-        replicas = EngineFlags(self.flags, _ALIASES, reserved={}).count("--dp-size")
+        replicas = read_flags(self.flags, reserved={}).count("--dp-size")
         entry = _FILE_RENDEZVOUS + _ENTRY if replicas == 1 else _ENTRY  # Replicas would share it.
         return self._python(entry, port, *bootstrap)
 
@@ -77,12 +79,24 @@ def inspect_machine(env: Mapping[str, str]) -> Machine:
     return Machine(count_cores(), () if on_cpu else find_gpus(env))
 
 
+def read_flags(words: Sequence[str], reserved: Mapping[str, str] = _RESERVED) -> EngineFlags:
+    return EngineFlags(words, _ALIASES, reserved)
+
+
+def read_settings(env: Mapping[str, str]) -> dict[str, Any]:
+    text = env.get(SETTINGS_VARIABLE) or "{}"
+    with suppress(ValueError):
+        if isinstance(settings := json.loads(text), dict):
+            return settings
+    raise ConfigError(f"{SETTINGS_VARIABLE} must be a JSON object, not {text!r}")
+
+
 def plan_engines(options: UpOptions, machine: Machine, env: Mapping[str, str]) -> list[EnginePlan]:
     if options.capture:
         raise ConfigError("--capture needs vLLM: SGLang engines cannot capture hidden states")
     if options.trusted_network:
         raise ConfigError("--trusted-network needs vLLM: SGLang engines use only shm and tcp")
-    user = EngineFlags(options.engine_flags, _ALIASES, _RESERVED)
+    user = read_flags(options.engine_flags)
     engines = options.engine_roles
     ranks = user.count("--tp-size") * user.count("--pp-size") * user.count("--dp-size")
     if machine.gpus:
@@ -112,10 +126,7 @@ def _flags(options: UpOptions, role: Role, placement: Placement, user: EngineFla
 def _settings(options: UpOptions, machine: Machine, env: Mapping[str, str]) -> dict[str, str]:
     """The variable that holds the plugin's settings. The user's own settings win."""
     ours: dict[str, object] = {"transport": options.transport, "host": machine.host}
-    try:
-        return {_SETTINGS: json.dumps(ours | json.loads(env.get(_SETTINGS) or "{}"))}
-    except (ValueError, TypeError):
-        raise ConfigError(f"{_SETTINGS} must be a JSON object, not {env[_SETTINGS]!r}") from None
+    return {SETTINGS_VARIABLE: json.dumps(ours | read_settings(env))}
 
 
 def _share_gpu(sharers: int, wave: int) -> dict[str, str]:
