@@ -15,7 +15,6 @@ import uvloop
 
 from kvferry.cli import main
 from kvferry.launch.engines import ENGINES
-from kvferry.launch.engines.vllm import plan_engines
 from kvferry.launch.machine import Machine
 from kvferry.transport import rdma
 from tests.launch.command import Command
@@ -162,7 +161,8 @@ def test_progress_on_a_terminal_that_then_goes_away(fake_vllm, tmp_path):
 def test_gpu_users_are_told_what_unused_rdma_costs(monkeypatch, tmp_path, gpus, words, is_told):
     (tmp_path / "devices/mlx5_0").mkdir(parents=True)
     monkeypatch.setattr(rdma, "DEVICES", tmp_path / "devices")
-    monkeypatch.setitem(ENGINES, "vllm", (lambda _: Machine(8, gpus), plan_engines))
+    kind = ENGINES["vllm"]._replace(inspect_machine=lambda _: Machine(8, gpus))
+    monkeypatch.setitem(ENGINES, "vllm", kind)
     monkeypatch.setattr(uvloop, "run", lambda main: main.close() or 0)  # No engine starts.
     monkeypatch.setattr(sys.modules["kvferry.launch.up"], "log_requests_to", lambda _: None)
     command = [sys.executable, "up", "--port", "0", "--log-dir", str(tmp_path), *words]

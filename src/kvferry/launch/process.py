@@ -132,8 +132,8 @@ class LocalDeployment:
     """The engines that `up` runs on this host. Bad options raise ConfigError here."""
 
     def __init__(self, options: UpOptions, env: Mapping[str, str]) -> None:
-        inspect, plan = ENGINES[options.engine]
-        self.plans = plan(options, machine := inspect(env), env)
+        kind = ENGINES[options.engine]
+        self.plans = kind.plan_engines(options, machine := kind.inspect_machine(env), env)
         self.on_gpus = bool(machine.gpus)
         self.hardware = f"GPU {','.join(machine.gpus)}" if machine.gpus else "the CPU"
 

@@ -19,8 +19,9 @@ import uvloop
 from kvferry.errors import ConfigError
 from kvferry.launch.demo import run_demo
 from kvferry.launch.display import Display
+from kvferry.launch.engines import ENGINES
 from kvferry.launch.engines.flags import EngineFlags
-from kvferry.launch.engines.vllm import SHUTDOWN_TIMEOUT_S, chosen_transport
+from kvferry.launch.engines.vllm import SHUTDOWN_TIMEOUT_S
 from kvferry.launch.options import UpOptions
 from kvferry.launch.process import LocalDeployment
 from kvferry.launch.ray.cluster import RayDeployment
@@ -72,7 +73,8 @@ def up(options: UpOptions, display: Display) -> int:
         fleet = " and ".join(f"{count} {role}" for role, count in options.counts.items() if count)
         display.say(f"Starting {fleet} engines for {options.model} on {deployment.hardware}.")
         display.say(f"Logs: {log_dir}")
-        if deployment.on_gpus and (cost := unused_rdma(*chosen_transport(options))):
+        transport = ENGINES[options.engine].chosen_transport(options, env)
+        if deployment.on_gpus and (cost := unused_rdma(*transport)):
             display.say(f"Note: {cost}. With `up`, that setting is --trusted-network.")
         return uvloop.run(_Run(options, supervisors, router, listener, display).main())
 

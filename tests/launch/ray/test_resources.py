@@ -9,7 +9,6 @@ from kvferry.cli.app import fill_ray_address
 from kvferry.errors import ConfigError
 from kvferry.launch import UpOptions
 from kvferry.launch.engines import ENGINES
-from kvferry.launch.engines.vllm import plan_engines
 from kvferry.launch.machine import Machine
 from kvferry.launch.ray import resources
 from kvferry.launch.ray.actor import plan_on_node
@@ -132,7 +131,7 @@ def node_plan(monkeypatch):
         return plan_on_node(request, NODE)
 
     options = UpOptions(engine_flags=["-tp", "2"])
-    monkeypatch.setitem(ENGINES, "vllm", (inspect, plan_engines))
+    monkeypatch.setitem(ENGINES, "vllm", ENGINES["vllm"]._replace(inspect_machine=inspect))
     monkeypatch.setenv("OMP_NUM_THREADS", "8")
     monkeypatch.delenv("VLLM_CPU_OMP_THREADS_BIND", raising=False)
     return plan

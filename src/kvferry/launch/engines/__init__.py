@@ -4,6 +4,6 @@ from kvferry.launch.engines import sglang, vllm
 from kvferry.launch.engines.base import EngineKind
 
 ENGINES = {
-    "vllm": EngineKind(vllm.inspect_machine, vllm.plan_engines),
-    "sglang": EngineKind(sglang.inspect_machine, sglang.plan_engines),
+    "vllm": EngineKind(vllm.inspect_machine, vllm.plan_engines, vllm.chosen_transport),
+    "sglang": EngineKind(sglang.inspect_machine, sglang.plan_engines, sglang.chosen_transport),
 }

@@ -40,10 +40,12 @@ class EnginePlan(ABC):
 
 
 class EngineKind(NamedTuple):
-    """The two functions that `up` needs for a kind of engine. Both take the environment."""
+    """The functions that `up` needs for a kind of engine. All take the environment."""
 
     inspect_machine: Callable[[Mapping[str, str]], Machine]
     plan_engines: Callable[[UpOptions, Machine, Mapping[str, str]], list[EnginePlan]]
+    # The engines' `transport` and `trusted_network`, which the user's own settings override.
+    chosen_transport: Callable[[UpOptions, Mapping[str, str]], tuple[str, bool]]
 
 
 class Placement(NamedTuple):

@@ -1,21 +1,24 @@
 """The command line and environment of each SGLang engine."""
 
 import importlib.util
+import itertools
 import json
+import os
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import msgspec
+
+from kvferry.engines.sglang.settings import VARIABLE as SETTINGS_VARIABLE
+from kvferry.engines.sglang.settings import SglangSettings
 from kvferry.errors import ConfigError
 from kvferry.launch.engines.base import COMMON_ENV, EnginePlan, Placement, place_on_gpus
 from kvferry.launch.engines.flags import RESERVED_FLAGS, EngineFlags
 from kvferry.launch.machine import ENGINE_HOST, Machine, count_cores, find_gpus, package_version
 from kvferry.launch.options import UpOptions
 from kvferry.router import Role
-
-SETTINGS_VARIABLE = "KVFERRY_SGLANG"
 
 _ALIASES = {
     **dict.fromkeys(("--tp", "--tensor-parallel-size"), "--tp-size"),
@@ -25,6 +28,8 @@ _ALIASES = {
 _RESERVED = RESERVED_FLAGS | {
     "--model-path": RESERVED_FLAGS["--model"],
     "--base-gpu-id": RESERVED_FLAGS["--device-ids"],
+    "--gpu-id-step": RESERVED_FLAGS["--device-ids"],
+    "--nnodes": "each engine that `up` starts runs on one host",
     "--grpc-mode": RESERVED_FLAGS["--grpc"],
     "--disaggregation-mode": "each engine gets its own; use --prefill and --decode",
     "--disaggregation-bootstrap-port": "each engine gets a free port",
@@ -84,32 +89,39 @@ def read_flags(words: Sequence[str], reserved: Mapping[str, str] = _RESERVED) ->
 
 
 def read_settings(env: Mapping[str, str]) -> dict[str, Any]:
-    text = env.get(SETTINGS_VARIABLE) or "{}"
-    with suppress(ValueError):
-        if isinstance(settings := json.loads(text), dict):
-            return settings
-    raise ConfigError(f"{SETTINGS_VARIABLE} must be a JSON object, not {text!r}")
+    """Those that are given. An engine would refuse a bad one too, but only after its imports."""
+    try:
+        given = msgspec.json.decode(env.get(SETTINGS_VARIABLE) or "{}", type=dict[str, Any])
+        msgspec.convert(given, SglangSettings)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ConfigError(
+            f"{SETTINGS_VARIABLE} must be a JSON object of settings: {error}"
+        ) from None
+    return given
+
+
+def chosen_transport(options: UpOptions, env: Mapping[str, str]) -> tuple[str, bool]:
+    settings = _settings(options, env)
+    return settings["transport"], settings.get("trusted_network", False)
 
 
 def plan_engines(options: UpOptions, machine: Machine, env: Mapping[str, str]) -> list[EnginePlan]:
     if options.capture:
         raise ConfigError("--capture needs vLLM: SGLang engines cannot capture hidden states")
-    if options.trusted_network:
-        raise ConfigError("--trusted-network needs vLLM: SGLang engines use only shm and tcp")
     user = read_flags(options.engine_flags)
     engines = options.engine_roles
+    # DP attention, context and expert parallelism divide the TP group, and so add no ranks.
     ranks = user.count("--tp-size") * user.count("--pp-size") * user.count("--dp-size")
     if machine.gpus:
         placements = place_on_gpus(len(engines), machine.gpus, ranks, {**_ENV, **env}, _share_gpu)
     else:
-        threads = str(max(1, machine.cores // (len(engines) * ranks)))
-        variables = {"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": threads}
-        variables["TORCHDYNAMO_DISABLE"] = "1"
-        placements = [Placement(_ON_CPU, {**_ENV, **variables, **env})] * len(engines)
+        threads = max(1, machine.cores // (len(engines) * ranks))
+        placements = [_place_on_cpu(index, ranks, threads, env) for index in range(len(engines))]
+    settings = json.dumps({"host": machine.host} | _settings(options, env))
     plans: list[EnginePlan] = []
     for (name, role), placed in zip(engines.items(), placements, strict=True):
         flags = _flags(options, role, placed, user)
-        variables = placed.env | _settings(options, machine, env)
+        variables = placed.env | {SETTINGS_VARIABLE: settings}
         plans.append(SglangPlan(name, role, flags, variables, placed.wave, machine.host, ranks))
     return plans
 
@@ -123,10 +135,22 @@ def _flags(options: UpOptions, role: Role, placement: Placement, user: EngineFla
     return [*_QUIET, *user.missing(defaults), *user.words()]
 
 
-def _settings(options: UpOptions, machine: Machine, env: Mapping[str, str]) -> dict[str, str]:
-    """The variable that holds the plugin's settings. The user's own settings win."""
-    ours: dict[str, object] = {"transport": options.transport, "host": machine.host}
-    return {SETTINGS_VARIABLE: json.dumps(ours | read_settings(env))}
+def _settings(options: UpOptions, env: Mapping[str, str]) -> dict[str, Any]:
+    """The plugin's settings. The user's own win."""
+    trust = {"trusted_network": True} if options.trusted_network else {}
+    return {"transport": options.transport, **trust, **read_settings(env)}
+
+
+def _place_on_cpu(index: int, ranks: int, threads: int, env: Mapping[str, str]) -> Placement:
+    variables = {"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": str(threads)}
+    variables["TORCHDYNAMO_DISABLE"] = "1"
+    if ranks > 1:  # Unless it is given each rank's cores, SGLang wants a NUMA node for each.
+        cores = itertools.cycle(map(str, sorted(os.sched_getaffinity(0))))
+        own = itertools.islice(cores, index * ranks * threads, None)
+        variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
+            ",".join(itertools.islice(own, threads)) for _ in range(ranks)
+        )
+    return Placement(_ON_CPU, {**_ENV, **variables, **env})
 
 
 def _share_gpu(sharers: int, wave: int) -> dict[str, str]:

@@ -172,15 +172,13 @@ def _with_offloading(
     return configs.with_offloading(config, size_gib, backend, is_simple)
 
 
-def chosen_transport(options: UpOptions) -> tuple[str, bool]:
-    """The engines' `transport` and `trusted_network`, which a vLLM user's own config overrides."""
+def chosen_transport(options: UpOptions, env: Mapping[str, str]) -> tuple[str, bool]:
     settings: dict[str, Any] = {
         "transport": options.transport,
         "trusted_network": options.trusted_network,
     }
-    if options.engine == "vllm":
-        own = configs.find_own(_transfer_config(settings, EngineFlags(options.engine_flags)))
-        settings = (own or {})[configs.EXTRA]
+    own = configs.find_own(_transfer_config(settings, EngineFlags(options.engine_flags)))
+    settings = (own or {})[configs.EXTRA]
     return settings["transport"], settings["trusted_network"]
 
 

@@ -67,15 +67,16 @@ def plan_on_node(request: LaunchRequest, address: str) -> EnginePlan:
     env = {**os.environ, **request.env}
     if "GPU" not in request.bundle:
         env["CUDA_VISIBLE_DEVICES"] = ""  # Else Ray has set it to the bundle's.
-    inspect, plan = ENGINES[request.options.engine]
-    machine = inspect(env)
+    kind = ENGINES[request.options.engine]
+    machine = kind.inspect_machine(env)
     if "GPU" in request.bundle and not machine.gpus:
         raise ConfigError(
             'its engine cannot use the GPUs; for the CPU, give --ray-bundle {"GPU": 0}'
         )
     cores = max(1, int(request.bundle.get("CPU", 1)))
     env.pop("OMP_NUM_THREADS", None)  # Ray's, which counts no ranks.
-    return plan(request.options, replace(machine, cores=cores, address=address), env)[0]
+    machine = replace(machine, cores=cores, address=address)
+    return kind.plan_engines(request.options, machine, env)[0]
 
 
 class _EngineRun:

@@ -11,9 +11,10 @@ from kvferry.bench.client import get
 from kvferry.bench.fault_injection.engines.base import EngineSetup
 from kvferry.bench.fault_injection.metrics import TIMEOUT_S, CacheMetrics
 from kvferry.bench.fault_injection.workload import MESSAGES, RESPONSES
+from kvferry.engines.sglang.settings import VARIABLE as SETTINGS_VARIABLE
 from kvferry.launch.engines.base import EnginePlan
 from kvferry.launch.engines.flags import EngineFlags
-from kvferry.launch.engines.sglang import SETTINGS_VARIABLE, read_flags, read_settings
+from kvferry.launch.engines.sglang import read_flags, read_settings
 
 _TOKENS_FLAG, _PAGE_FLAG = "--max-total-tokens", "--page-size"
 _CHUNK_TOKENS = 64  # So that most prompts are handed off in several chunks.
