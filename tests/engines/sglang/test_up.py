@@ -7,15 +7,19 @@ import httpx
 import pytest
 
 from tests.launch.command import Command
+from tests.support.isolation import isolated
 from tests.support.sglang import PYTHON
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not PYTHON.exists(), reason="no `make sglang`")]
 
 
-def up(folder, *words):
+PROGRAM = PYTHON, "-m", "kvferry"
+
+
+def up(folder, *words, program=PROGRAM):
     words = ["up", "--engine", "sglang", "--port", "0", "--log-dir", "logs", *words]
-    return Command(words, folder, program=(PYTHON, "-m", "kvferry"))
+    return Command(words, folder, program=program)
 
 
 def test_demo_restart_and_stop(models, tmp_path):
@@ -43,3 +47,10 @@ def test_the_cause_is_shown_when_an_engine_cannot_start(models, tmp_path):
         assert command.wait_exit(timeout_s=240) == 1
         command.wait_for("unrecognized arguments: --no-such-flag")
         assert "Traceback" not in command.output and "[--" not in command.output
+
+
+def test_a_transport_that_needs_a_trusted_network(models, tmp_path):
+    words = "--demo", "--transport", "nixl", "--trusted-network"
+    with up(tmp_path, models.llama(), *words, program=isolated(*PROGRAM)) as command:
+        command.wait_serving()
+        command.wait_for(r"Handed off from prefill to decode: .* over nixl")
