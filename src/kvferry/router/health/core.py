@@ -13,12 +13,19 @@ from itertools import chain, islice
 
 from kvferry.errors import Failure, TransferError
 from kvferry.protocol.ids import new_id
-from kvferry.protocol.messages import MAX_DEAD_SENDERS, EngineStatus, KeyChanges, Orders
+from kvferry.protocol.messages import (
+    MAX_DEAD_SENDERS,
+    EngineStatus,
+    KeyChanges,
+    Occupancy,
+    Orders,
+)
 from kvferry.protocol.tickets import Endpoint, Ticket
 from kvferry.router.api.errors import is_exhaustion
 from kvferry.router.health.caches import PrefixCache
 from kvferry.router.health.engine import Engine
 from kvferry.router.health.probing import ProbeSchedule
+from kvferry.router.health.ranks import Rank
 from kvferry.router.health.state import HealthEvent
 from kvferry.router.upstream.status_port import StatusClient
 from kvferry.router.upstream.timeout import stall_tolerant_timeout
@@ -64,6 +71,7 @@ class CoreMonitor:
         self._has_exited = False  # Whether its port refused the last probe.
         self._warned = False
         self._cache: PrefixCache | None = None
+        self._rank: Rank | None = None
         self._orders: Orders | None = None  # Those that the core is known to hold.
 
     @property
@@ -103,7 +111,7 @@ class CoreMonitor:
             self._client.close()
             self._drop_cache()
             self._news.dead_senders.pop(self, None)
-            self._engine.load.on_report(self, None)
+            self._report_load(None)
 
     async def _check(self) -> float:
         """Check the core once, and return the seconds until the next check."""
@@ -162,6 +170,7 @@ class CoreMonitor:
 
     async def _ask(self) -> EngineStatus:
         engine = self._engine
+        self._find_rank()
         try:
             status = await self._client.ask(
                 self._news.dead_epochs(),
@@ -173,17 +182,26 @@ class CoreMonitor:
             self._drop_cache()
             self.answers = False
             self._engine.update(status=None)
-            self._engine.load.on_report(self, None)
+            self._report_load(None)
             raise
         self.answers, layouts = True, status.layouts or self._engine.info.layouts
         self._engine.update(status=status if self.is_only_core else None, layouts=layouts)
-        self._engine.load.on_report(self, status.occupancy)
+        self._report_load(status.occupancy)
         self._take_orders(status)
         self._update_cache(status)
         for ticket in status.unreached:
             if self.status is None or ticket not in self.status.unreached:
                 self._news.on_unreached(self._engine, ticket)
         return status
+
+    def _find_rank(self) -> None:
+        ranks, number = self._engine.ranks, self._engine.info.metrics.dp_ranks.get(self._address)
+        self._rank = ranks[number] if number is not None and number < len(ranks) else None
+
+    def _report_load(self, occupancy: Occupancy | None) -> None:
+        self._engine.load.on_report(self, occupancy)
+        if self._rank is not None:
+            self._rank.load.on_report(self, occupancy)
 
     def _take_orders(self, status: EngineStatus) -> None:
         if status.orders is not None:

@@ -13,6 +13,7 @@ from kvferry.protocol.messages import EngineStatus, Orders
 from kvferry.router.health.caches import PrefixCache
 from kvferry.router.health.load import Load
 from kvferry.router.health.metrics import EngineMetrics, MetricNames
+from kvferry.router.health.ranks import Rank
 from kvferry.router.health.state import ABORTS, Health, HealthEvent, State
 from kvferry.utils.urls import base_url
 
@@ -88,6 +89,7 @@ class Engine:
         self.listed = True  # By the command line or by discovery.
         self.health, self.info, self.load = Health(), EngineInfo(), Load()
         self.caches: list[PrefixCache] = []  # Of the cores that share prefixes, by rank.
+        self.ranks: list[Rank] = []  # If the router chooses among them. Workers have none.
 
     def __setattr__(self, name: str, value: object) -> None:
         before = getattr(self, name, None)

@@ -120,6 +120,11 @@ class Load:
         seen = min(total.seqs / self.sent_seqs, 1) if total and self.sent_seqs else 0
         self._seen_tokens, self._seen_seqs = seen * self.sent_tokens, seen * self.sent_seqs
 
+    @property
+    def others_seqs(self) -> float:
+        """Those in its latest report that were not this router's."""
+        return max(self.occupancy.seqs - self._seen_seqs, 0) if self.occupancy else 0
+
     def new_tokens(self, size: Size) -> int:
         """A prefix that another request has on this engine takes no more room."""
         shared = (size.prefixes[key] for key in reversed([*size.prefixes]) if key in self.prefixes)

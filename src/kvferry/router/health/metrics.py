@@ -23,6 +23,7 @@ _SERIES = (
 _OUTCOME = re.compile(r"[a-z_]{1,32}")
 _TRANSPORT = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _MAX_LABEL_VALUES = 64
+_RANK = re.compile(r"[0-9]{1,4}")
 
 
 class MetricNames(NamedTuple):
@@ -50,6 +51,7 @@ class EngineMetrics:
     prompt_tokens: int = 0
     output_tokens: int = 0
     status_ports: set[Endpoint] = field(default_factory=set)
+    dp_ranks: dict[Endpoint, int] = field(default_factory=dict)  # by status port, if it says
     on_gpu: bool = False  # or another accelerator. Older engines do not say.
     unused_rdma: bool = False  # Its host has RDMA, which its settings keep it from using.
 
@@ -80,6 +82,8 @@ class EngineMetrics:
                 case "kvferry_status_info":
                     if len(metrics.status_ports) < MAX_CORES and (port := _status_port(labels)):
                         metrics.status_ports.add(port)
+                        if _RANK.fullmatch(rank := labels.get("dp_rank", "")):
+                            metrics.dp_ranks[port] = int(rank)
                 case "kvferry_device_info":
                     metrics.on_gpu = labels.get("cache_device", "cpu") not in ("cpu", "")
                     metrics.unused_rdma = labels.get("unused_rdma") == "true"

@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -21,6 +21,7 @@ from kvferry.router.health.core import CoreMonitor, CoreNews
 from kvferry.router.health.engine import Engine, EngineKind, Role
 from kvferry.router.health.metrics import EngineMetrics
 from kvferry.router.health.probing import ProbeSchedule
+from kvferry.router.health.ranks import Rank
 from kvferry.router.health.state import HealthEvent
 from kvferry.router.upstream.probe import ProbeClient
 from kvferry.router.upstream.timeout import stall_tolerant_timeout
@@ -47,6 +48,13 @@ class UnusableEngine(Exception):
     """The engine cannot play its role. The message says why."""
 
 
+class RankChoice(NamedTuple):
+    """The data-parallel ranks among which the router chooses. With none, the engine does."""
+
+    ranks: int = 0
+    caches_prefixes: bool = False
+
+
 class Prober:
     """The part of probing that differs between kinds of engine. Engine backends implement it."""
 
@@ -64,6 +72,9 @@ class Prober:
     def priority_sign(self, details: Any) -> int:
         """1 if the engine serves lower values of `priority` first, and -1 if higher ones."""
         return 1
+
+    def rank_choice(self, details: Any) -> RankChoice:
+        return RankChoice()
 
     def health_path(self, core_answers: bool) -> str:
         return "/health"
@@ -227,7 +238,14 @@ class EngineMonitor:
         engine.update(
             kind=prober.kind, details=details, priority_sign=prober.priority_sign(details)
         )
+        self._set_ranks(prober.rank_choice(details))
         return True
+
+    def _set_ranks(self, choice: RankChoice) -> None:
+        """They stay if they can, since an engine that was only slow has its requests and caches."""
+        engine, (count, caches_prefixes) = self.engine, choice
+        if [rank.caches_prefixes for rank in engine.ranks] != [caches_prefixes] * count:
+            engine.ranks = [Rank(engine, number, caches_prefixes) for number in range(count)]
 
     async def _scrape(self) -> None:
         """Read /v1/models and /metrics. An engine that will not tell these can still serve."""

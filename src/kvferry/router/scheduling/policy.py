@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvferry.router.health.engine import Engine
 
-_picks = itertools.count(1)
+next_pick = itertools.count(1).__next__
 
 
 class Job(NamedTuple):
@@ -57,7 +57,7 @@ class Policy:
                 everyone = [one for one in everyone if need(one)] or everyone
             return self.pick(everyone, job)
         engine = engines[0] if len(engines) == 1 else self._best(engines, job)
-        engine.load.last_pick = next(_picks)
+        engine.load.last_pick = next_pick()
         return engine
 
     def _best(self, engines: Sequence[Engine], job: Job) -> Engine:

@@ -15,6 +15,7 @@ H = TypeVar("H", bound=Hashable)
 
 MAX_PROMPT_BYTES = 8 << 20  # About two million tokens. Hashing more would hold up other streams.
 MAX_PREFIXES = 1 << 16
+MAX_INDEX_KEYS = 1 << 20  # Of an index that engines' reports fill.
 MAX_HOLDERS = 8
 
 _UNIT_BYTES = 128

@@ -13,10 +13,8 @@ from kvferry.protocol.prefix_keys import MAX_KEYS, unpack_keys
 from kvferry.router.health.caches import PrefixCache
 from kvferry.router.health.engine import Engine
 from kvferry.router.scheduling.links import BrokenLinks
-from kvferry.router.scheduling.prefixes import MAX_PREFIXES, PrefixIndex
+from kvferry.router.scheduling.prefixes import MAX_INDEX_KEYS, MAX_PREFIXES, PrefixIndex
 from kvferry.router.scheduling.scorers import MAX_IMBALANCE
-
-MAX_INDEX_KEYS = 1 << 20
 
 # A prefill on a decode engine may hold up its streams for so many of their steps at once, and
 # for this share of their time.

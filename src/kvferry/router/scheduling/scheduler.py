@@ -13,11 +13,13 @@ from kvferry.protocol.messages import Occupancy
 from kvferry.router.api.errors import EngineBusy
 from kvferry.router.health.engine import ROLES, Engine, Role
 from kvferry.router.health.load import Reservation, Size
+from kvferry.router.health.ranks import RankReservation
 from kvferry.router.scheduling.budget import RetryBudget
 from kvferry.router.scheduling.filters import SAMPLE_SIZE
 from kvferry.router.scheduling.links import BrokenLinks
 from kvferry.router.scheduling.policy import Job, Policy
 from kvferry.router.scheduling.pool import Group, Pool
+from kvferry.router.scheduling.ranks import RankPicker
 from kvferry.router.scheduling.reuse import Holders, Reuse, ReusePlanner, by_engine
 
 # required  Neither engine can serve alone, and both get the request at once.
@@ -51,10 +53,12 @@ class Query:
     skip_reason: str | None = None  # Why an optional handoff must be skipped.
     may_overlap: bool = False
     preferred_prefill: Engine | None = None
+    preferred_rank: int | None = None  # Of that engine.
     # What earlier attempts have shown.
     unsuited: set[Engine] = field(default_factory=set)  # Healthy, but not for this request.
     avoided: dict[Engine, int] = field(default_factory=dict)  # Until its `down_count` changes.
     busy: dict[Engine, EngineBusy] = field(default_factory=dict)
+    avoided_ranks: dict[Engine, int] = field(default_factory=dict)  # Of its last failed handoff.
 
     @property
     def prefill_size(self) -> Size:
@@ -72,6 +76,9 @@ class Plan(NamedTuple):
     decode: Engine  # The engine that answers. For want of a decode engine it has another role.
     overlap: bool = False  # Both get the request at once.
     skipped: str | None = None  # Why an optional handoff is not made.
+    # Their data-parallel ranks, where the router chooses them.
+    prefill_rank: int | None = None
+    decode_rank: int | None = None
 
 
 class Scheduler:
@@ -90,6 +97,7 @@ class Scheduler:
         self.pool, self.clock = pool, clock
         self.links, self.retry_budget = BrokenLinks(), RetryBudget(clock())
         self.reuse, self._local_prefill = ReusePlanner(self.links, fetch), local_prefill
+        self.ranks = RankPicker()
         self._policies = {role: new_policy() for role in ROLES}
         self._min_handoff_tokens, self._overlap_tokens = min_handoff_tokens, overlap_tokens
 
@@ -111,7 +119,9 @@ class Scheduler:
             return Plan(None, decode, skipped="cached")
         prefill = self._pick_prefill(query, decode)
         if query.handoff == "required":
-            return Plan(prefill, decode, overlap=True)
+            prefill_rank = self._pick_rank(query, prefill, query.prefill_size, query.cost)
+            decode_rank = self._pick_rank(query, decode, query.decode_size, DECODE_COST)
+            return Plan(prefill, decode, True, None, prefill_rank, decode_rank)
         if self.links and self.links.is_broken(prefill, decode, self.clock()):
             return Plan(None, decode, skipped="unreachable")
         return Plan(prefill, decode, self._should_overlap(query, prefill))
@@ -131,9 +141,11 @@ class Scheduler:
         """Hold the plan's room, so that the next plan counts it though nothing is sent yet."""
         if not query.seqs:
             return {}
-        held = {plan.decode: Reservation(plan.decode.load, query.decode_size, DECODE_COST)}
-        if plan.prefill is not None:
-            held[plan.prefill] = Reservation(plan.prefill.load, query.prefill_size, query.cost)
+        held = {
+            plan.decode: _reserve(plan.decode, plan.decode_rank, query.decode_size, DECODE_COST)
+        }
+        if (prefill := plan.prefill) is not None:
+            held[prefill] = _reserve(prefill, plan.prefill_rank, query.prefill_size, query.cost)
         return held
 
     def full_role(self, query: Query, share: float = 1.0) -> Role | None:
@@ -264,8 +276,23 @@ class Scheduler:
         rivals = [*islice(holders, 1), min(engines[:SAMPLE_SIZE], key=lambda one: one.load.work)]
         return self.reuse.local_prefill_s(query.holders, query.tokens, decode, rivals, self.clock())
 
-    def _job(self, query: Query, cost: float) -> Job:
-        return Job(query.prefixes, cost, self.clock(), by_engine(query.holders))
+    def _job(self, query: Query, role: Role, cost: float) -> Job:
+        cached = by_engine(query.holders)
+        for rank, tokens in self.ranks.holders(query.prefixes, role).items():
+            cached.setdefault(rank.engine, tokens)
+        return Job(query.prefixes, cost, self.clock(), cached)
+
+    def _pick_rank(self, query: Query, engine: Engine, size: Size, cost: float) -> int | None:
+        if not engine.ranks:
+            return None
+        preferred = query.preferred_rank if engine is query.preferred_prefill else None
+        if preferred is not None and preferred < len(engine.ranks):
+            rank = engine.ranks[preferred]
+        else:
+            job = Job(query.prefixes, cost, self.clock())
+            rank = self.ranks.pick(engine, job, size, query.avoided_ranks.get(engine))
+        self.ranks.on_pick(rank, query.kept_keys)
+        return rank.number
 
     def _should_overlap(self, query: Query, prefill: Engine) -> bool:
         if self._overlap_tokens is None or query.tokens < self._overlap_tokens:
@@ -277,7 +304,7 @@ class Scheduler:
         engines, preferred = self.candidates(query, "prefill"), query.preferred_prefill
         if preferred and preferred in engines:
             return preferred
-        job, size = self._job(query, query.cost), query.prefill_size
+        job, size = self._job(query, "prefill", query.cost), query.prefill_size
         needs = self._needs(query, engines, size)
         if self.links:
             needs.insert(0, lambda one: not self.links.is_broken(one, decode, job.now_s))
@@ -288,7 +315,7 @@ class Scheduler:
     ) -> Engine:
         """The engine that answers. It should be able to reach one of `prefills`."""
         engines = self.candidates(query, role)
-        job, size = self._job(query, cost), query.decode_size
+        job, size = self._job(query, role, cost), query.decode_size
         needs = self._needs(query, engines, size)
         if self.links and prefills:
             is_broken = self.links.is_broken
@@ -302,6 +329,12 @@ class Scheduler:
             lambda engine: engine.health.cools_until_s <= now_s,
             lambda engine: engine.load.has_room(size, peer=peer),
         ]
+
+
+def _reserve(engine: Engine, rank: int | None, size: Size, cost: float) -> Reservation:
+    if rank is None:
+        return Reservation(engine.load, size, cost)
+    return RankReservation(engine.ranks[rank], size, cost)
 
 
 def _any_occupancy(engines: Group) -> Occupancy | None:

@@ -31,18 +31,22 @@ class PrefixScorer(Scorer):
         self._sent = sent
 
     def score(self, engines: Sequence[Engine], job: Job) -> Sequence[float]:
-        mean = sum(engine.load.work for engine in engines) / len(engines)
-        # With room for one request more, so that a nearly idle fleet does not scatter a prefix.
-        limit = MAX_IMBALANCE * mean + job.cost
         sent = self._sent.longest_keys(job.prefixes)
-        least = MIN_PREFIX_SHARE * max(job.prefixes.values(), default=0)
 
-        def score(engine: Engine) -> int:
-            tokens = job.prefixes[sent[engine]] if engine in sent else 0
-            tokens = max(tokens, job.cached.get(engine, 0))
-            return tokens if tokens >= least and engine.load.work <= limit else 0
+        def tokens(engine: Engine) -> int:
+            own = job.prefixes[sent[engine]] if engine in sent else 0
+            return max(own, job.cached.get(engine, 0))
 
-        return [score(engine) for engine in engines]
+        return prefix_scores([(tokens(engine), engine.load.work) for engine in engines], job)
 
     def on_pick(self, engine: Engine, job: Job) -> None:
         self._sent.add(job.prefixes, engine)
+
+
+def prefix_scores(holders: Sequence[tuple[int, float]], job: Job) -> list[int]:
+    """From each holder's cached tokens and its work: those tokens, or 0 if they should not draw."""
+    mean = sum(work for _, work in holders) / len(holders)
+    # With room for one request more, so that a nearly idle fleet does not scatter a prefix.
+    limit = MAX_IMBALANCE * mean + job.cost
+    least = MIN_PREFIX_SHARE * max(job.prefixes.values(), default=0)
+    return [tokens if tokens >= least and work <= limit else 0 for tokens, work in holders]

@@ -143,7 +143,8 @@ class _Scheduler(Scheduler):
         self.take_holders(query, answer)
         self._granted = answer.id
         try:
-            on_done(Plan(prefill, engines[answer.decode], answer.overlap, answer.skipped))
+            ranks = answer.prefill_rank, answer.decode_rank
+            on_done(Plan(prefill, engines[answer.decode], answer.overlap, answer.skipped, *ranks))
         finally:
             self._granted = None
 
@@ -164,6 +165,8 @@ class _Scheduler(Scheduler):
             [*map(number_of, query.unsuited)],
             {number_of(engine): count for engine, count in query.avoided.items()},
             [*map(number_of, query.busy)],
+            query.preferred_rank,
+            {number_of(engine): rank for engine, rank in query.avoided_ranks.items()},
         )
 
 

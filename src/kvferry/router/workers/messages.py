@@ -52,6 +52,8 @@ class QueryFields(msgspec.Struct, array_like=True, gc=False):
     unsuited: list[int]
     avoided: dict[int, int]
     busy: list[int]
+    preferred_rank: int | None
+    avoided_ranks: dict[int, int]
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -242,6 +244,8 @@ class Planned(Holders):
     decode: int | None = None
     overlap: bool = False
     skipped: str | None = None
+    prefill_rank: int | None = None
+    decode_rank: int | None = None
 
 
 class Waited(Message):

@@ -249,7 +249,8 @@ class Session:
             self._publisher.on_load(engine)
         numbers, holders = self._publisher.numbers, self._numbered(query.holders)
         prefill, decode = numbers[plan.prefill] if plan.prefill else None, numbers[plan.decode]
-        self._send(messages.Planned(id, holders, prefill, decode, plan.overlap, plan.skipped))
+        rest = plan.overlap, plan.skipped, plan.prefill_rank, plan.decode_rank
+        self._send(messages.Planned(id, holders, prefill, decode, *rest))
 
     def _on_withdraw(self, message: messages.Withdraw) -> None:
         if tenant := self._held.admitted.get(message.id + 1):  # Its plan crossed this message.
@@ -312,6 +313,10 @@ class Session:
             unsuited={engines[at] for at in fields.unsuited if at in engines},
             avoided={engines[at]: count for at, count in fields.avoided.items() if at in engines},
             busy={engines[at]: engines[at].load.refusal for at in fields.busy if at in engines},
+            preferred_rank=fields.preferred_rank,
+            avoided_ranks={
+                engines[at]: n for at, n in fields.avoided_ranks.items() if at in engines
+            },
         )
 
     # What requests have found out. The engine may have left since.

@@ -15,6 +15,7 @@ from kvferry.router.backends.sglang.runner import PromptPlacement, SglangRunner
 from kvferry.router.backends.sglang.server_info import ServerInfo, read_server_info
 from kvferry.router.health.engine import EngineKind, Role
 from kvferry.router.health.metrics import MetricNames
+from kvferry.router.health.monitor import RankChoice
 from kvferry.router.request.loop import run_attempts
 from kvferry.router.request.state import ClientRequest
 from kvferry.router.upstream.probe import ProbeClient
@@ -48,6 +49,13 @@ class SglangBackend(EngineBackend):
 
     def priority_sign(self, details: ServerInfo) -> int:
         return 1 if details.schedule_low_priority_values_first else -1
+
+    def rank_choice(self, details: ServerInfo) -> RankChoice:
+        has_cache = not details.disable_radix_cache
+        # With no cache only the load counts, which SGLang knows better, if it is told to look.
+        balances = details.load_balance_method in ("total_requests", "total_tokens")
+        is_own = details.mode == "decode" and balances and not has_cache
+        return RankChoice() if is_own else RankChoice(details.ranks, has_cache)
 
     async def serve(self, request: ClientRequest) -> web.StreamResponse:
         self._check_model(self.model_of(request.body))

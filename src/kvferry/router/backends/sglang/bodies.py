@@ -13,7 +13,7 @@ from kvferry.router.api.body import Body, Payload
 from kvferry.router.api.endpoints import Chat, Completions, Responses
 from kvferry.router.api.errors import ApiError
 from kvferry.router.backends.sglang.server_info import ServerInfo
-from kvferry.router.health.engine import Engine
+from kvferry.router.scheduling.scheduler import Plan
 
 MAX_CHOICES = 16384
 # SGLang refuses an id that it still knows, so only one attempt of one choice may have the client's.
@@ -38,29 +38,36 @@ class Room:
     host: str
     port: int
     number: int
-    rank: int | None  # Of the prefill engine, if it has several.
+    # The data-parallel ranks, of an engine that has several.
+    prefill_rank: int | None
+    decode_rank: int | None
 
     @classmethod
-    def at(cls, prefill: Engine, turn: int) -> Self:
-        info: ServerInfo = prefill.info.details
-        ranks, host = info.ranks, str(urlsplit(prefill.url).hostname)
+    def of(cls, plan: Plan) -> Self:
+        assert plan.prefill is not None
+        info: ServerInfo = plan.prefill.info.details
+        ranks, host = info.ranks, str(urlsplit(plan.prefill.url).hostname)
+        rank = (plan.prefill_rank or 0) % ranks
         # Never 0, and with the remainder from which SGLang's own balancing finds the rank.
-        number = (1 + secrets.randbelow((1 << 63) // ranks - 1)) * ranks + turn % ranks
-        return cls(host, info.bootstrap_port, number, turn % ranks if ranks > 1 else None)
+        number = (1 + secrets.randbelow((1 << 63) // ranks - 1)) * ranks + rank
+        decode_rank = plan.decode_rank if plan.decode.info.details.ranks > 1 else None
+        return cls(host, info.bootstrap_port, number, rank if ranks > 1 else None, decode_rank)
 
     def prefill_body(self, body: Body) -> Payload:
         """All that decides the first token stays, for prefill samples it."""
         unstored = {"store": False} if isinstance(body.api, Responses) else {}
-        fields = unstored | self._fields("routed_dp_rank")
+        fields = unstored | self._fields(routed_dp_rank=self.prefill_rank)
         return body.encoded(fields, without=("stream", "stream_options", "return_token_ids"))
 
     def decode_body(self, body: Body) -> Payload:
-        return body.encoded(self._fields("disagg_prefill_dp_rank"))
+        return body.encoded(
+            self._fields(routed_dp_rank=self.decode_rank, disagg_prefill_dp_rank=self.prefill_rank)
+        )
 
-    def _fields(self, rank_name: str) -> dict[str, object]:
+    def _fields(self, **ranks: int | None) -> dict[str, object]:
         place = {"bootstrap_host": self.host, "bootstrap_port": self.port}
-        rank = {} if self.rank is None else {rank_name: self.rank}
-        return {**place, "bootstrap_room": self.number, **rank}
+        named = {name: rank for name, rank in ranks.items() if rank is not None}
+        return {**place, "bootstrap_room": self.number, **named}
 
 
 def without_room(refusal: bytes) -> bytes:

@@ -5,7 +5,6 @@ Decode cannot recompute. So when either request fails before the answer has begu
 
 import asyncio
 import re
-import secrets
 import time
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
@@ -42,7 +41,7 @@ class PromptPlacement:
     """The prefill engine and rank of a prompt. Its samples share them, and so their cache."""
 
     engine: Engine | None = None
-    turn: int = field(default_factory=lambda: secrets.randbits(32))  # Picks the rank.
+    rank: int | None = None
     prefilled: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -59,6 +58,7 @@ class SglangRunner(AttemptRunner):
         self._placement = placement
         self._is_retry = self._answering = False
         request.query.preferred_prefill = placement.engine
+        request.query.preferred_rank = placement.rank
         if request.is_resumable and isinstance(request.body.api, Chat):
             request.resumer = ChatResumer(request.body, self._tokenize)
         elif request.is_resumable:
@@ -76,8 +76,9 @@ class SglangRunner(AttemptRunner):
         assert prefill is not None
         body = body.without(*REQUEST_IDS) if self._is_retry else body
         self._is_retry, self._answering = True, False
-        self._placement.engine, self.request.query.preferred_prefill = prefill, None
-        room = Room.at(prefill, self._placement.turn)
+        self._placement.engine, self._placement.rank = prefill, plan.prefill_rank
+        room, query = Room.of(plan), self.request.query
+        query.preferred_prefill = None
         try:
             return await run_overlapped(
                 self._decode(decode, prefill, room, body), self._prefill(prefill, room, body)
@@ -87,6 +88,9 @@ class SglangRunner(AttemptRunner):
         except AttemptFailed as failure:
             if _reason(failure) is Failure.UNREACHABLE:
                 self.request.fleet.avoid_pair(prefill, decode)
+            if _HANDOFF_FAILED.search(str(failure.cause)):  # One rank alone may be at fault.
+                ranks = {prefill: plan.prefill_rank, decode: plan.decode_rank}
+                query.avoided_ranks = {one: at for one, at in ranks.items() if at is not None}
             raise self._blame(failure, decode if failure.engine is prefill else prefill) from None
 
     async def _prefill(self, engine: Engine, room: Room, body: Body) -> NoReturn:

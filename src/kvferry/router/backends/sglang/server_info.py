@@ -1,9 +1,13 @@
 """What the router must know of an SGLang engine, from its /server_info."""
 
+from typing import Annotated
+
 import msgspec
 
 from kvferry.router.health.monitor import UnusableEngine
 from kvferry.router.upstream.probe import ProbeClient
+
+_Width = Annotated[int, msgspec.Meta(le=1024)]
 
 
 class ServerInfo(msgspec.Struct, frozen=True):
@@ -11,10 +15,13 @@ class ServerInfo(msgspec.Struct, frozen=True):
 
     mode: str = msgspec.field(name="disaggregation_mode")
     bootstrap_port: int = msgspec.field(name="disaggregation_bootstrap_port")
-    dp_size: int = 1
-    attn_dp_size: int = 1
+    dp_size: _Width = 1
+    attn_dp_size: _Width = 1
     reasoning_parser: str | None = None
     schedule_low_priority_values_first: bool = False
+    disable_radix_cache: bool = False  # On a decode engine, SGLang sets it unless asked not to.
+    load_balance_method: str = "round_robin"
+    incremental_streaming_output: bool = False
 
     @property
     def ranks(self) -> int:
