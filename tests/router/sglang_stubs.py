@@ -44,6 +44,8 @@ class SglangStub(Stub):
         self.metrics = "#\nsglang:token_usage 0.25\n"
         self.cuts = deque()  # After how many events each of the next streams breaks.
         self.salts = deque()  # For the next answers, which then differ as samples do.
+        self.holds = deque()  # After how many events each of the next streams waits, and for what.
+        self.held = False
         self._mode, self._rooms = mode, rooms
 
     async def _list_models(self, request):
@@ -68,6 +70,8 @@ class SglangStub(Stub):
 
     async def behave(self, request):
         body = await request.json()
+        if request.path == "/generate":
+            return await self._answer_generate(request, body)
         is_chat = "messages" in body
         prompt = body.get("input_ids") or body.get("prompt", "")
         if body.get("n", 1) != 1 or (is_chat and body.get("stream") and "return_token_ids" in body):
@@ -88,8 +92,43 @@ class SglangStub(Stub):
         choices = _chat(text) if is_chat else _completion(prompt, text, "return_token_ids" in body)
         steps = [event(head | {"choices": [{"index": 0} | choice]}) for choice in choices]
         steps += [event(head | {"choices": [], "usage": usage})] * ("stream_options" in body)
+        return await self._stream(steps)(request)
+
+    async def _answer_generate(self, request, body):
+        await self._rooms[body["bootstrap_room"]].wait()
+        prompt = body.get("text") or "".join(map(chr, body["input_ids"]))
+        count = body.get("sampling_params", {}).get("max_new_tokens", 16)
+        text = continued(prompt, count, self.salts.popleft() if self.salts else 0)
+
+        def reply(start, stop):
+            ids = list(map(ord, text[start:stop]))
+            meta = {"id": body.get("rid", str(body["bootstrap_room"])), "weight_version": "v"}
+            meta |= {"prompt_tokens": len(prompt), "completion_tokens": stop, "finish_reason": None}
+            meta |= {"output_token_logprobs": [[-1, one, None] for one in ids]}
+            if stop == count:
+                meta["finish_reason"] = {"type": "length", "length": count}
+                meta["weight_versions"] = [{"version": "v", "start": 0, "end": count}]
+            whole = {"text": text[start:stop], "output_ids": ids, "meta_info": meta}
+            return whole | {"prompt_token_ids": list(map(ord, prompt))}
+
+        if not body.get("stream"):
+            return web.json_response(reply(0, count))
+        is_incremental = self.info.get("incremental_streaming_output", False)
+        steps = [event(reply(at * is_incremental, at + 1)) for at in range(count)]
+        return await self._stream(steps)(request)
+
+    def _stream(self, steps):
         steps = [*steps[: self.cuts.popleft()], drop] if self.cuts else [*steps, DONE]
-        return await stream(*steps)(request)
+        if self.holds:
+            at, wait = self.holds.popleft()
+
+            async def hold(request):
+                await asyncio.sleep(0.02)  # So that the router most likely has the events.
+                self.held = True
+                await wait(request)
+
+            steps.insert(at, hold)
+        return stream(*steps)
 
 
 def _chat(text):

@@ -123,7 +123,9 @@ class Router:
         return limits.BodyHold(self.gate.bodies)
 
     def _client_routes(self) -> list[web.RouteDef]:
-        apis = routes.GENERATING | dict.fromkeys(routes.WITH_JSON, routes.PLAIN)
+        apis = (
+            routes.GENERATING | routes.SGLANG_ONLY | dict.fromkeys(routes.WITH_JSON, routes.PLAIN)
+        )
         work: dict[tuple[str, str], _ClientHandler] = {
             ("GET", "/v1/models"): self._models,
             **{("POST", path): partial(self._json, one) for path, one in apis.items()},

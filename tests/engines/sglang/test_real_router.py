@@ -1,6 +1,7 @@
 """Real SGLang engines behind our router answer as one plain engine does."""
 
 import asyncio
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -12,12 +13,15 @@ from kvferry.transfer.secret import load_secret
 from tests.engines.sglang.routed import (
     CHAT,
     COMPLETIONS,
+    GENERATE,
     GREEDY,
+    MESSAGES,
     PULLED,
     SECRET,
     STREAM,
     chat,
     routed,
+    sampled,
 )
 from tests.support.models import random_prompt
 from tests.support.waiting import wait_until
@@ -79,13 +83,111 @@ def test_a_response_is_one_engines(router, streams):
     assert answer.output_text == text(router.plain.url).output_text != ""
 
 
+def claude(url):
+    import anthropic
+
+    return anthropic.Anthropic(base_url=str(url), api_key="none", max_retries=0)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_the_anthropic_client_gets_one_engines_message(router, streams):
+    asked = {"model": "tiny", "system": "Be a sailor.", **chat(f"Where to? {streams}")}
+
+    def ask(url):
+        with claude(url) as client:
+            tokens = client.messages.count_tokens(**asked).input_tokens
+            fields = asked | {"max_tokens": 8, "extra_body": {"temperature": 0}}
+            if not streams:
+                return tokens, client.messages.create(**fields).model_dump(exclude="id")
+            with client.messages.stream(**fields) as stream:
+                return tokens, stream.get_final_message().model_dump(exclude="id")
+
+    with moving(router) as tokens:
+        count, message = ask(router.http.base_url)
+        tokens.append(count)
+    assert (count, message) == ask(router.plain.url) and message["content"][0]["text"]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_the_anthropic_client_hears_why_it_is_refused(router, streams):
+    import anthropic
+
+    asked = {"model": "tiny", "max_tokens": 8, "stream": streams, **chat("ferry " * 6000)}
+    with (
+        claude(router.http.base_url) as client,
+        pytest.raises(anthropic.APIStatusError, match="exceeds the maximum"),
+    ):
+        list(client.messages.create(**asked))
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        sampled() | {"text": "A ferry", "input_ids": None},
+        sampled(max_new_tokens=1) | {"input_ids": random_prompt(200, 11), "return_logprob": True},
+        sampled(n=3) | {"input_ids": random_prompt(100, 12)},
+        sampled(n=2) | {"text": ["A ferry", "crosses the sound at dawn"]},
+        sampled() | {"text": ["A batch of one"]},
+        {
+            "input_ids": [random_prompt(30, 13), random_prompt(70, 14)],
+            "sampling_params": [sampled(max_new_tokens=n)["sampling_params"] for n in (3, 5)],
+            "return_logprob": [True, False],
+        },
+    ],
+    ids=["text", "ids", "n=3", "batch n=2", "batch of one", "batch with lists"],
+)
+def test_generate_answers_as_one_engine(router, body, streams):
+    with moving(router) as tokens:
+        answers = router.generate(body | {"stream": streams})
+        tokens += [answer["prompt_tokens"] for answer in answers.values()]
+
+
+@pytest.mark.parametrize("new_tokens", [0, 4])
+def test_generate_has_the_prompts_logprobs(router, new_tokens):
+    body = sampled(max_new_tokens=new_tokens) | {"input_ids": random_prompt(40, 15 + new_tokens)}
+    body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
+    ours = router.http.post(GENERATE, json=body).json()
+    plain = router.plain.post(GENERATE, body).json()
+    assert ours["output_ids"] == plain["output_ids"]
+    for name in ("input_token_logprobs", "output_token_logprobs"):
+        got, expected = ([one[0] or 0 for one in r["meta_info"][name]] for r in (ours, plain))
+        assert got == pytest.approx(expected, abs=1e-3)
+    assert len(ours["meta_info"]["input_top_logprobs"]) == 40
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({}, "Either text"),
+        ({"input_ids": random_prompt(5000)}, "exceeds the maximum|longer than"),
+        ({"text": "a", "sampling_params": {"n": 0}}, "n must be"),
+        ({"text": ["a", "b"], "sampling_params": {"top_p": 7}}, "top_p"),
+        ({"text": "a", "sampling_params": {"beam_width": 2, "n": 2}}, "Beam search"),
+        ({"text": "a", "priority": "high"}, "priority"),
+    ],
+    ids=["no prompt", "too long", "no sample", "batch", "beam search", "wrong type"],
+)
+def test_a_refusal_of_generate_says_why_and_names_no_engine(router, body, cause, streams):
+    reply = router.http.post(GENERATE, json=body | {"stream": streams})
+    assert reply.status_code == 400 or (streams and re.search(r'code":400', reply.text))
+    assert re.search(cause, reply.text), reply.text
+    assert "bootstrap" not in reply.text and "127.0.0.1" not in reply.text
+
+
 def test_a_client_cannot_choose_the_room_or_the_rank(router):
     theirs = {"bootstrap_host": "127.0.0.1", "bootstrap_port": router.plain.port}
     theirs |= {"bootstrap_room": 0, "routed_dp_rank": 7}
     body = GREEDY | {"prompt": random_prompt(50, 5)}
     with moving(router) as tokens:
         router.check(COMPLETIONS, body, ignored=theirs)
-        tokens.append(50)
+        router.generate(sampled() | {"input_ids": body["prompt"]}, ignored=theirs)
+        asked = chat("Ahoy") | {"model": "tiny", "max_tokens": 2}
+        tokens += [
+            100,
+            router.http.post(MESSAGES, json=asked | theirs).json()["usage"]["input_tokens"],
+        ]
 
 
 @pytest.mark.parametrize("mode", [{}, STREAM], ids=["whole", "streamed"])
@@ -135,6 +237,7 @@ def test_the_status_says_how_full_an_engine_is(router):
         wait_until(lambda: occupancy(router.decode).used_tokens > 2, "the request to count")
         now = occupancy(router.decode)
         assert 200 <= now.used_tokens < now.cache_tokens and now.max_seqs and now.batch_tokens
-        assert now.seqs == 1
+        # It takes SGLang up to 4 s to drop what an earlier test has abandoned.
+        wait_until(lambda: occupancy(router.decode).seqs == 1, "it to be the only one")
     for engine in (router.prefill, router.decode):
         wait_until(lambda one=engine: not occupancy(one).seqs + occupancy(one).used_tokens, "room")

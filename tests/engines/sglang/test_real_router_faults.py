@@ -9,7 +9,9 @@ import pytest
 from tests.engines.sglang.routed import (
     CHAT,
     COMPLETIONS,
+    GENERATE,
     GREEDY,
+    MESSAGES,
     PULLED,
     SECRET,
     STREAM,
@@ -123,19 +125,13 @@ def test_failed_handoffs_are_counted_by_reason_and_retried(start, tmp_path):
         good.kill()
         router.wait_states("ready", "down", "ready")
         responses = [("/v1/responses", asked | {"stream": streams}) for streams in (False, True)]
-        for path, body in [(CHAT, chat("Ahoy")), *responses]:
+        message = chat("Ahoy") | {"model": "tiny", "max_tokens": 4}
+        messages = [(MESSAGES, message | {"stream": streams}) for streams in (False, True)]
+        generates = [(GENERATE, {"text": "Ahoy", "stream": streams}) for streams in (False, True)]
+        for path, body in [(CHAT, chat("Ahoy")), *responses, *messages, *generates]:
             reply = router.http.post(path, json=body)
             assert (reply.status_code, reply.json()["error"]["code"]) == (502, "engine_failed")
-        assert router.status()["pulls"]["binding"] == 16
-
-
-@pytest.mark.long
-def test_a_prompts_samples_find_one_prefill_ranks_cache_warm(start, tmp_path):
-    plain, prefill, decode = start(None), start("prefill", "--dp-size", 2), start("decode")
-    with routed(plain, [prefill], [decode], tmp_path) as router:
-        router.check(COMPLETIONS, GREEDY | {"prompt": random_prompt(200, 1), "n": 4})
-        decode.wait_metric(PULLED, 800)
-        prefill.wait_metric("sglang:cached_tokens_total", 3 * 199)
+        assert router.status()["pulls"]["binding"] == 1 + 7 * 5
 
 
 @pytest.mark.long

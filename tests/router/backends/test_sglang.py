@@ -169,7 +169,6 @@ async def test_either_engines_refusal_is_the_answer_without_our_room(sglang, sil
 @pytest.mark.parametrize(
     ("path", "fields", "cause"),
     [
-        ("/v1/messages", {}, "/v1/messages"),
         ("/v1/responses", {"previous_response_id": "r"}, "previous_response_id"),
         (COMPLETIONS, {"echo": True, "logprobs": 1}, "`echo` with `logprobs`"),
         (COMPLETIONS, {"prompt": ["a"] * 129, "n": 128}, "at most 16384"),

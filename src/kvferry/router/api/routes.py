@@ -1,6 +1,7 @@
 """Every route that reaches an engine. An engine's administrative routes are not among them."""
 
 from kvferry.router.api.endpoints import Api, Chat, Completions, Messages, Responses
+from kvferry.router.api.generate import Generate
 
 PLAIN = Api()
 
@@ -10,6 +11,8 @@ GENERATING: dict[str, Api] = {
     "/v1/responses": Responses(),
     "/v1/messages": Messages(),
 }
+
+SGLANG_ONLY: dict[str, Api] = {"/generate": Generate()}
 
 # These run on one engine.
 WITH_JSON = (

@@ -9,6 +9,8 @@ from aiohttp import web
 from kvferry.router.api.body import Body, Payload
 from kvferry.router.api.errors import EngineBusy, RouterExhausted, UpstreamError, no_engine
 from kvferry.router.backends.base import Backend
+from kvferry.router.backends.sglang.backend import SGLANG
+from kvferry.router.backends.sglang.models import check_model, listed_name
 from kvferry.router.backends.vllm.response_store import FoundResponse, find_response
 from kvferry.router.fleet import Fleet
 from kvferry.router.health.engine import ROLES, Engine
@@ -26,8 +28,11 @@ class PassthroughBackend(Backend):
 
     async def serve(self, request: ClientRequest) -> web.StreamResponse:
         is_parsed = request.opaque is None
-        model = (request.body.model or self.fleet.pool.default_model()) if is_parsed else None
-        request.settle_priority(self.fleet.pool.ready(model))
+        pool = self.fleet.pool
+        model = (request.body.model or pool.default_model()) if is_parsed else None
+        if model not in pool.models and pool.ready(kind=SGLANG.name):
+            check_model(pool, model := listed_name(pool, model))
+        request.settle_priority(pool.ready(model))
         state = RequestState(self.fleet, request, Query(model, None, ROLES, "never"))
         http, stored = request.http, None
         # Only the engine that ran a background response has its events.

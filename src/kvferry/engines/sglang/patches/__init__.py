@@ -9,6 +9,7 @@ from sglang.srt.disaggregation import utils
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from kvferry.engines.sglang import BACKEND_NAME
+from kvferry.engines.sglang.patches import messages
 from kvferry.engines.sglang.patches.hooks import HOOKS
 
 
@@ -18,5 +19,6 @@ def install() -> None:
     member._name_, member._value_ = BACKEND_NAME.upper(), BACKEND_NAME
     backends._value2member_map_[BACKEND_NAME] = backends._member_map_[member._name_] = member
     add_disagg_transfer_backend_choices([BACKEND_NAME])
+    HOOKS.update(messages.HOOKS)  # The backend refuses to start if any of them is not in place.
     for target, hook in HOOKS.items():
         HookRegistry.register(target, hook, HookType.AROUND)

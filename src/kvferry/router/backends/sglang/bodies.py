@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
@@ -21,14 +22,14 @@ REQUEST_IDS = ("rid", "request_id")
 
 _MAX_SAMPLES = 128  # SGLang's limit, so it refuses more by itself.
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # SGLang's, between the samples of a prompt.
-_PER_PROMPT = ("lora_path", "extra_key", "cache_salt")
+_PER_PROMPT = ("prompt", "lora_path", "extra_key", "cache_salt")
 # With these a client could make decode dial any host, or answer from a cache that nobody filled.
-_ROUTING = (
+ROUTING_FIELDS = (
     *("bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key"),
     *("routed_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank"),
 )
 _ONE_PROMPT = re.compile(rb'".*|\[[^\["]*\]', re.DOTALL)
-_QUOTED_ROOM = re.compile(rb"""(, )?'(%b)': ('[^'"\\]*'|\d+)""" % "|".join(_ROUTING).encode())
+_QUOTED_ROOM = re.compile(rb"""(, )?'(%b)': ('[^'"\\]*'|\d+)""" % "|".join(ROUTING_FIELDS).encode())
 
 
 @dataclass(frozen=True)
@@ -77,20 +78,19 @@ def without_room(refusal: bytes) -> bytes:
 
 def split_choices(body: Body) -> list[list[Body]]:
     """For each prompt, its samples. What SGLang will refuse is left whole, for it to say why."""
-    body = body.without(*_ROUTING)
+    body = body.without(*ROUTING_FIELDS)
     samples = body.integer("n") if body.has("n") else 1
     if not isinstance(body.api, Completions) or not samples or not 0 < samples <= _MAX_SAMPLES:
         return [[body]]
-    if samples * body.prompts > MAX_CHOICES:
-        message = f"The prompts times `n` may be at most {MAX_CHOICES}."
-        raise ApiError(400, "too_many_choices", message)
+    check_choices(samples * body.prompts)
     if samples == body.prompts == 1:
         return [[body]]
     prompts = [] if isinstance(body.api, Chat) else _batch(body.raw("prompt"))
     if samples == 1 and len(prompts) <= 1:
         return [[body]]
     shared = body.without("n", *REQUEST_IDS)
-    ones = _each_prompt(shared, prompts) if prompts else [shared]
+    lists = [name for name in _PER_PROMPT if shared.raw(name).startswith(b"[")]
+    ones = for_each_prompt(shared, len(prompts), lists) if prompts else [shared]
     return [[_sample(one, index) for index in range(samples)] for one in ones]
 
 
@@ -101,19 +101,28 @@ def _batch(prompt: bytes) -> list[Raw]:
     return prompts if all(_ONE_PROMPT.fullmatch(bytes(one)) for one in prompts) else []
 
 
-def _each_prompt(body: Body, prompts: list[Raw]) -> list[Body]:
-    columns = {"prompt": prompts}
-    for name in _PER_PROMPT:
-        if (raw := body.raw(name)).startswith(b"["):
-            columns[name] = msgspec.json.decode(raw, type=list[Raw])
-            if len(columns[name]) != len(prompts):
-                raise ApiError(400, "invalid_body", f"`{name}` needs one entry for each prompt.")
+def check_choices(count: int) -> None:
+    if count > MAX_CHOICES:
+        message = f"The prompts times `n` may be at most {MAX_CHOICES}."
+        raise ApiError(400, "too_many_choices", message)
+
+
+def for_each_prompt(body: Body, count: int, names: Iterable[str]) -> list[Body]:
+    """`names` are the fields that are lists with an entry for each prompt."""
+    columns = {name: msgspec.json.decode(body.raw(name), type=list[Raw]) for name in names}
+    for name, column in columns.items():
+        if len(column) != count:
+            raise ApiError(400, "invalid_body", f"`{name}` needs one entry for each prompt.")
     rows = zip(*columns.values(), strict=True)
-    return [body.with_prompt(dict(zip(columns, row, strict=True))) for row in rows]
+    return [body.with_prompt(dict(zip(columns, row, strict=True))) for row in rows] or [body]
+
+
+def sample_seed(seed: int, index: int) -> int:
+    """The one that a single engine would give a sample. With the same one, all would be alike."""
+    return (seed + index * _SEED_STRIDE + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
 def _sample(body: Body, index: int) -> Body:
-    """With the seed that one engine would give it. With the same one, all would be alike."""
     if not index or (seed := body.integer("seed")) is None:
         return body
-    return body.changed({"seed": (seed + index * _SEED_STRIDE + (1 << 63)) % (1 << 64) - (1 << 63)})
+    return body.changed({"seed": sample_seed(seed, index)})

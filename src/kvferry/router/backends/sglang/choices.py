@@ -16,11 +16,11 @@ from kvferry.router.api import sse
 from kvferry.router.api.body import Body
 from kvferry.router.api.errors import ApiError
 from kvferry.router.backends.base import EngineBackend
-from kvferry.router.backends.sglang.merge import ChoiceMerger
+from kvferry.router.backends.sglang.merge import Merger
 from kvferry.router.backends.sglang.runner import PromptPlacement, SglangRunner
 from kvferry.router.request.loop import run_attempts
 from kvferry.router.request.relay import Relay
-from kvferry.router.request.resume import BaseResumer, chunks
+from kvferry.router.request.resume import BaseResumer
 from kvferry.router.request.state import ClientRequest
 from kvferry.router.telemetry.request_log import RequestRecord
 
@@ -38,7 +38,7 @@ class _ChoiceRelay(Relay):
     """One choice's share of the client's stream."""
 
     def __init__(
-        self, shared: Relay, merger: ChoiceMerger, index: int, resumer: BaseResumer | None
+        self, shared: Relay, merger: Merger, index: int, resumer: BaseResumer | None
     ) -> None:
         super().__init__(shared.request, shared.api, resumer)
         self.stream, self._merger, self._index = shared.stream, merger, index
@@ -55,7 +55,7 @@ class _ChoiceRelay(Relay):
         if self.api.has_error(data):
             errors = (one for one in sse.payloads(data) if one.startswith(b'{"error"'))
             raise _ChoiceRefused(next(errors))
-        if shown := self._merger.events(self._index, chunks.parse(data)):
+        if shown := self._merger.events(self._index, data):
             await self.stream.write(shown)
 
 
@@ -63,11 +63,15 @@ class MultiChoiceRequest:
     """Runs all samples of all prompts, and answers the client as one engine would."""
 
     def __init__(
-        self, backend: EngineBackend, request: ClientRequest, prompts: list[list[Body]]
+        self,
+        backend: EngineBackend,
+        request: ClientRequest,
+        prompts: list[list[Body]],
+        merger: Merger,
     ) -> None:
         self._backend, self._request, self._prompts = backend, request, prompts
         self._relay = Relay(request.http, request.upstream.api, None)
-        self._merger = ChoiceMerger(len(prompts[0]))
+        self._merger = merger
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
         self._tasks = asyncio.TaskGroup()
         self._unstreamed: dict[int, bytes] = {}
@@ -141,6 +145,7 @@ class MultiChoiceRequest:
             setattr(record, name, getattr(first, name))
         record.retries = sum(one.retries for one in self._records)
         record.resumes = sum(one.resumes for one in self._records)
+        record.moves = sum(one.moves for one in self._records)
         times_s = [one.first_token_s for one in self._records if one.first_token_s is not None]
         record.first_token_s = min(times_s, default=None)
         if times_s and not record.error and any(one.error for one in self._records):

@@ -1,7 +1,7 @@
 """One answer from those of several choices, as one engine would give it. No I/O."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -9,6 +9,14 @@ from kvferry.router.request.resume import chunks
 from kvferry.router.request.resume.chunks import Json
 
 _OF_THE_PROMPT = ("prompt_tokens", "prompt_tokens_details")
+
+
+class Merger(Protocol):
+    """Makes the client's reply from those of its choices."""
+
+    def whole(self, replies: Sequence[bytes]) -> bytes: ...
+    def events(self, index: int, data: bytes) -> bytes: ...
+    def last_events(self) -> bytes: ...
 
 
 class ChoiceMerger:
@@ -27,10 +35,10 @@ class ChoiceMerger:
         choices = [choice for part in parts for choice in part["choices"]]
         return msgspec.json.encode(parts[0] | {"choices": choices} | self._extra() | self._usage())
 
-    def events(self, index: int, parsed: Sequence[Json]) -> bytes:
+    def events(self, index: int, data: bytes) -> bytes:
         """One choice's chunks for the client. What is about the whole answer waits for the end."""
         shown = []
-        for chunk in parsed:
+        for chunk in chunks.parse(data):
             if not self._identity:
                 names = ("id", "object", "created", "model")
                 self._identity = {name: chunk[name] for name in names if name in chunk}

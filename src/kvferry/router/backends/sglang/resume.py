@@ -6,6 +6,7 @@ has no token ids, so to continue one its text is tokenized anew.
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -22,6 +23,21 @@ _ALSO_STATELESS = ("seed", "rid", "lora_path", "extra_key")
 _IN_TEMPLATE = ("messages", "chat_template_kwargs", "reasoning_effort")
 
 
+class Continuation(NamedTuple):
+    """A request that goes on exactly where the client's stream stands."""
+
+    body: Body
+    begin: Callable[[], None]  # Until it is called, the resumer still follows the present engine.
+
+
+class Continuable(Protocol):
+    """A resumer whose stream can move, because it knows the tokens that the client has."""
+
+    @property
+    def may_continue(self) -> bool: ...
+    async def find_continuation(self) -> Continuation | None: ...
+
+
 def _is_plain(body: Body, is_chat: bool) -> bool:
     # Unlike vLLM's, this penalty passes over the prompt.
     penalizes = body.raw("repetition_penalty") not in (b"null", b"1", b"1.0")
@@ -31,9 +47,26 @@ def _is_plain(body: Body, is_chat: bool) -> bool:
 class CompletionsResumer(Resumer):
     """Resumes /v1/completions, whose stream has token ids."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, detokenize: Detokenize) -> None:
         extra_fields = {} if body.has("return_token_ids") else {"return_token_ids": True}
         super().__init__(body, False, extra_fields)
+        self._detokenize = detokenize
+
+    @property
+    def may_continue(self) -> bool:
+        return self._may_continue and self._has_plain_body()
+
+    async def find_continuation(self) -> Continuation | None:
+        transcript = self._transcript
+        if not self.can_resume() or (seen := transcript.choices.get(0)) is None:
+            return None
+        if seen.shown_tokens < len(seen.tokens) or not await self._is_plain(self._detokenize):
+            return None
+
+        def begin() -> None:
+            self.continues, self._splice = True, Splice(transcript, True, {})
+
+        return Continuation(bodies.continuation(self.first_body, transcript, False), begin)
 
     def _without_ids(self, data: bytes) -> bytes:
         return _IDS.sub(b"", data)

@@ -6,6 +6,7 @@ Decode cannot recompute. So when either request fails before the answer has begu
 import asyncio
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
@@ -15,8 +16,12 @@ from kvferry.errors import Failure
 from kvferry.router.api.body import Body
 from kvferry.router.api.endpoints import Chat
 from kvferry.router.api.errors import UpstreamError
+from kvferry.router.api.generate import Generate
 from kvferry.router.api.routes import PLAIN
 from kvferry.router.backends.sglang.bodies import REQUEST_IDS, Room, without_room
+from kvferry.router.backends.sglang.generate import wants_prompt_logprobs, with_prompt_logprobs
+from kvferry.router.backends.sglang.generate_resume import GenerateResumer
+from kvferry.router.backends.sglang.migration import StreamMigration
 from kvferry.router.backends.sglang.resume import ChatResumer, CompletionsResumer
 from kvferry.router.health.engine import Engine
 from kvferry.router.health.state import HealthEvent
@@ -32,7 +37,7 @@ _REASON = re.compile(r"kvferry ([a-z_]+):")
 # /v1/responses gives every failure of an unstreamed request the status 400, and this message.
 _NO_REFUSAL = re.compile(rb'\{"error":\{"message":"5\d\d: ')
 # A parser may say so of prefill's one token, which has been handed off by then.
-_HARMLESS = '"type":"incomplete_tool_call"'
+_HARMLESS = re.compile(r'"(?:type|message)":"incomplete_tool_call"')
 _PEER_ERROR_WAIT_S = 0.5
 
 
@@ -45,6 +50,20 @@ class PromptPlacement:
     prefilled: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+@dataclass
+class _Pair:
+    """What the prefill and the decode request of one handoff share."""
+
+    prefill: Engine
+    decode: Engine
+    room: Room
+    body: Body
+    take_over: Callable[[], None] | None  # If it is to replace a stream that still runs.
+    migration: StreamMigration | None = None
+    is_answering: bool = False
+    prefill_reply: asyncio.Future[bytes] = field(default_factory=asyncio.Future)
+
+
 class _PrefillRefused(Exception):
     def __init__(self, reply: UpstreamReply) -> None:
         self.reply = reply
@@ -55,34 +74,44 @@ class SglangRunner(AttemptRunner):
 
     def __init__(self, request: RequestState, placement: PromptPlacement) -> None:
         super().__init__(request)
-        self._placement = placement
-        self._is_retry = self._answering = False
+        self._placement, self._is_retry, body = placement, False, request.body
         request.query.preferred_prefill = placement.engine
         request.query.preferred_rank = placement.rank
-        if request.is_resumable and isinstance(request.body.api, Chat):
-            request.resumer = ChatResumer(request.body, self._tokenize)
+        if request.is_resumable and isinstance(body.api, Chat):
+            request.resumer = ChatResumer(body, self._tokenize)
         elif request.is_resumable:
-            request.resumer = CompletionsResumer(request.body)
+            request.resumer = CompletionsResumer(body, self._detokenize)
+        elif isinstance(body.api, Generate) and body.streams and request.fleet.settings.resume:
+            request.resumer = GenerateResumer(body, request.ask)
 
     async def next_body(self) -> Body:
-        if not isinstance(resumer := self.request.resumer, Resumer):
-            return self.request.body
-        if self.request.relay is None:
-            return resumer.first_body
-        return await resumer.next_body(self._detokenize, {})
-
-    async def run(self, plan: Plan, body: Body) -> web.StreamResponse:
-        prefill, decode = plan.prefill, plan.decode
-        assert prefill is not None
-        body = body.without(*REQUEST_IDS) if self._is_retry else body
-        self._is_retry, self._answering = True, False
-        self._placement.engine, self._placement.rank = prefill, plan.prefill_rank
-        room, query = Room.of(plan), self.request.query
-        query.preferred_prefill = None
-        try:
-            return await run_overlapped(
-                self._decode(decode, prefill, room, body), self._prefill(prefill, room, body)
+        resumer, has_begun = self.request.resumer, self.request.relay is not None
+        if isinstance(resumer, Resumer):
+            return (
+                await resumer.next_body(self._detokenize, {}) if has_begun else resumer.first_body
             )
+        if isinstance(resumer, GenerateResumer) and has_begun:
+            return await resumer.next_body()
+        return self.request.body
+
+    async def run(
+        self, plan: Plan, body: Body, take_over: Callable[[], None] | None = None
+    ) -> web.StreamResponse:
+        assert plan.prefill is not None
+        body, self._is_retry = body.without(*REQUEST_IDS) if self._is_retry else body, True
+        self._placement.engine, self._placement.rank = plan.prefill, plan.prefill_rank
+        self.request.query.preferred_prefill = None
+        pair = _Pair(plan.prefill, plan.decode, Room.of(plan), body, take_over)
+        resumer = self.request.resumer
+        if isinstance(resumer, CompletionsResumer | GenerateResumer) and resumer.may_continue:
+            pair.migration = StreamMigration(self.request, plan.decode, resumer, self.run)
+            return await pair.migration.follow(self._run_pair(plan, pair))
+        return await self._run_pair(plan, pair)
+
+    async def _run_pair(self, plan: Plan, pair: _Pair) -> web.StreamResponse:
+        prefill, decode = pair.prefill, pair.decode
+        try:
+            return await run_overlapped(self._decode(pair), self._prefill(pair))
         except _PrefillRefused as refusal:
             return refusal.reply.to_response()
         except AttemptFailed as failure:
@@ -90,40 +119,43 @@ class SglangRunner(AttemptRunner):
                 self.request.fleet.avoid_pair(prefill, decode)
             if _HANDOFF_FAILED.search(str(failure.cause)):  # One rank alone may be at fault.
                 ranks = {prefill: plan.prefill_rank, decode: plan.decode_rank}
-                query.avoided_ranks = {one: at for one, at in ranks.items() if at is not None}
+                self.request.query.avoided_ranks = {e: n for e, n in ranks.items() if n is not None}
             raise self._blame(failure, decode if failure.engine is prefill else prefill) from None
 
-    async def _prefill(self, engine: Engine, room: Room, body: Body) -> NoReturn:
-        """This request ends when decode has the cache. Its reply is for nobody."""
-        request, began_s = self.request, time.monotonic()
-        sent, upstream = room.prefill_body(body), replace(request.upstream, api=PLAIN)
+    async def _prefill(self, pair: _Pair) -> NoReturn:
+        """This request ends when decode has the cache. Its reply is not the answer."""
+        request, engine, began_s = self.request, pair.prefill, time.monotonic()
+        sent, upstream = pair.room.prefill_body(pair.body), replace(request.upstream, api=PLAIN)
         try:
-            async with request.send(engine, sent, body.cost, upstream=upstream) as reply:
+            async with request.send(engine, sent, pair.body.cost, upstream=upstream) as reply:
                 _check_refusal(reply)
-                if reply.refused and not self._answering:
+                if reply.refused and not pair.is_answering:
                     self._check_fits_stream(reply)
                     raise _PrefillRefused(reply)
+                if _needs_prefill_reply(pair.body):
+                    _check_generated(pair.body, reply)
+                    pair.prefill_reply.set_result(reply.head)
         except AttemptFailed as failure:
             await _wait_for_peer_error(failure)
-            if not self._answering and _HARMLESS not in str(failure.cause):
+            if not pair.is_answering and not _HARMLESS.search(str(failure.cause)):
                 raise
         request.record.prefill, request.record.prefill_s = engine.url, time.monotonic() - began_s
         self._placement.prefilled.set()
         never: asyncio.Future[NoReturn] = asyncio.Future()
         await never
 
-    async def _decode(
-        self, engine: Engine, prefill: Engine, room: Room, body: Body
-    ) -> web.StreamResponse:
+    async def _decode(self, pair: _Pair) -> web.StreamResponse:
         request, record, began_s = self.request, self.request.record, time.monotonic()
-        record.decode = engine.url
+        engine, sent, migration = pair.decode, pair.room.decode_body(pair.body), pair.migration
+        upstream = replace(request.upstream, new_reply=migration.new_reply) if migration else None
+        if pair.take_over is None:
+            record.decode = engine.url
         try:
-            async with request.send(engine, room.decode_body(body)) as reply:
+            async with request.send(engine, sent, upstream=upstream) as reply:
                 _check_refusal(reply)
-                self._answering = True
-                self._check_fits_stream(reply)
-                if not reply.refused:
-                    record.handoff, record.prefill = str(room.number), prefill.url
+                if _needs_prefill_reply(pair.body) and not reply.refused:
+                    reply.head = with_prompt_logprobs(reply.head, await pair.prefill_reply)
+                self._begin_answer(pair, reply)
                 if reply.streamed:
                     waited_s = time.monotonic() - began_s
                     record.decode_s = waited_s - (record.prefill_s or waited_s)
@@ -131,6 +163,19 @@ class SglangRunner(AttemptRunner):
         except AttemptFailed as failure:
             await _wait_for_peer_error(failure)
             raise
+
+    def _begin_answer(self, pair: _Pair, reply: UpstreamReply) -> None:
+        request, pair.is_answering = self.request, True
+        self._check_fits_stream(reply)
+        if reply.refused:
+            return
+        if isinstance(request.resumer, GenerateResumer):
+            request.resumer.on_engine(pair.decode.info.details.incremental_streaming_output)
+        if pair.take_over is not None:
+            pair.take_over()
+        request.record.handoff, request.record.prefill = str(pair.room.number), pair.prefill.url
+        if pair.migration is not None and reply.streamed:
+            pair.migration.on_relayed()
 
     def _check_fits_stream(self, reply: UpstreamReply) -> None:
         """A stream that has begun can take no refusal."""
@@ -157,6 +202,10 @@ class SglangRunner(AttemptRunner):
         return await self.request.ask("/tokenize", fields, "tokens", list[int])
 
 
+def _needs_prefill_reply(body: Body) -> bool:
+    return isinstance(body.api, Generate) and wants_prompt_logprobs(body)
+
+
 def _reason(failure: AttemptFailed) -> Failure:
     found = _REASON.search(str(failure.cause))
     return Failure(found[1]) if found else Failure.OTHER
@@ -166,6 +215,11 @@ async def _wait_for_peer_error(failure: AttemptFailed) -> None:
     """This engine only heard that its peer gave up. The peer knows why, so its error should win."""
     if _reason(failure) is Failure.CANCELLED:
         await asyncio.sleep(_PEER_ERROR_WAIT_S)
+
+
+def _check_generated(body: Body, reply: UpstreamReply) -> None:
+    if body.api.is_aborted(reply.head) or not body.api.is_whole(reply.head):
+        raise UpstreamError(f"its reply is not a whole answer: {reply.head[:600]!r}")
 
 
 def _check_refusal(reply: UpstreamReply) -> None:

@@ -1,0 +1,23 @@
+"""SGLang answers under any model's name, so the router has to check names for it."""
+
+from collections.abc import Iterable
+
+from kvferry.router.api.errors import ApiError
+from kvferry.router.health.engine import Engine
+from kvferry.router.scheduling.pool import Pool
+
+
+def listed_name(pool: Pool, model: str | None) -> str | None:
+    """SGLang names an adapter as `base:adapter`."""
+    base = (model or "").partition(":")[0]
+    return base if model not in pool.models and base in pool.models else model
+
+
+def check_model(pool: Pool, model: str | None) -> None:
+    """Any name will do only if the fleet has just one model."""
+    if model is not None and model not in pool.models and len(base_models(pool.engines)) > 1:
+        raise ApiError(404, "model_not_found", f"The model {model[:200]!r} does not exist.")
+
+
+def base_models(engines: Iterable[Engine]) -> set[str]:
+    return {engine.models[0] for engine in engines if engine.models}
