@@ -81,6 +81,8 @@ async def test_samples_get_their_indexes_and_seeds(sglang):
         ({"text": ["a", "b"], "sampling_params": [{"n": 2}, {}]}, "the same for all"),
         ({"text": "a", "sampling_params": {"n": 10**12}}, "at most 16384"),
         ({"text": ["a", "b"], "return_hidden_states": [False, True]}, "`return_hidden_states`"),
+        ({"text": ["a"] * 9999, "sampling_params": {"regex": "a" * 9999}}, "together are over"),
+        ({"text": "a", "sampling_params": {"n": 9999, "regex": "a" * 9999}}, "together are over"),
         ({"text": "a", "session_params": {"id": "s"}}, "`session_params`"),
         ({"text": "a", "return_logprob": True, "logprob_start_len": 0, "stream": True}, "`stream`"),
     ],

@@ -84,12 +84,18 @@ class Body:
         self.prompts = max(self._count("prompt") + self._count("prompt_embeds"), 1)
 
     def _count(self, name: str) -> int:
-        value = self._fields.get(name, b"")
-        if not _BATCH.match(value):
-            return self.has(name)
-        if len(value) > LARGE_BYTES and name in self._items:
+        is_batch = _BATCH.match(self._fields.get(name, b""))
+        return self.count_entries(name) if is_batch else self.has(name)
+
+    def count_entries(self, name: str) -> int:
+        """Of a list. A large one is not parsed for it."""
+        if len(self._fields[name]) > LARGE_BYTES and name in self._items:
             return self._items[name]
-        return len(msgspec.json.decode(value, type=list[Raw]))
+        return len(self.entries(name))
+
+    def entries(self, name: str) -> list[Raw]:
+        with _refusing_invalid_json():
+            return msgspec.json.decode(self._fields[name], type=list[Raw])
 
     def prompt_head(self, limit_bytes: int) -> bytes:
         """The raw prompt, or the start of a large one."""

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
@@ -107,12 +107,12 @@ def check_choices(count: int) -> None:
         raise ApiError(400, "too_many_choices", message)
 
 
-def for_each_prompt(body: Body, count: int, names: Iterable[str]) -> list[Body]:
+def for_each_prompt(body: Body, count: int, names: Sequence[str]) -> list[Body]:
     """`names` are the fields that are lists with an entry for each prompt."""
-    columns = {name: msgspec.json.decode(body.raw(name), type=list[Raw]) for name in names}
-    for name, column in columns.items():
-        if len(column) != count:
+    for name in names:
+        if body.count_entries(name) != count:
             raise ApiError(400, "invalid_body", f"`{name}` needs one entry for each prompt.")
+    columns = {name: body.entries(name) for name in names}
     rows = zip(*columns.values(), strict=True)
     return [body.with_prompt(dict(zip(columns, row, strict=True))) for row in rows] or [body]
 

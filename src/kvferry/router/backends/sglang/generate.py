@@ -38,6 +38,9 @@ _PER_PROMPT = (
     *("extra_key", "cache_salt", "bidir_prefix_len", "decision_layout"),
     *("multi_item_delimiter_indices", "token_indices_to_pool"),
 )
+# These are read or written anew for each choice. All else is shared among them.
+_PER_CHOICE = ("sampling_params", "rid", *_PER_MEDIUM)
+_MAX_COPIED_BYTES = 64 << 20
 _NO_OUTPUT = {
     "output_token_logprobs": b"[]",
     "output_top_logprobs": b"[]",
@@ -45,7 +48,6 @@ _NO_OUTPUT = {
 }
 _Fields = dict[str, Raw]
 _decode_fields = msgspec.json.Decoder(_Fields).decode
-_decode_list = msgspec.json.Decoder(list[Raw]).decode
 
 
 def split_generate(body: Body) -> tuple[list[list[Body]], bool]:
@@ -53,22 +55,18 @@ def split_generate(body: Body) -> tuple[list[list[Body]], bool]:
     absent = (name for name in _BATCH if not body.has(name))
     body = body.without(*ROUTING_FIELDS, *_INTERNAL, *absent).with_prompt({})
     name = next((name for name in _BATCH if body.has(name)), "text")
-    is_batch = _BATCH[name].match(prompt := body.raw(name)) is not None
+    is_batch = _BATCH[name].match(body.raw(name)) is not None
     if is_batch:
-        prompts = _each_prompt(body, name, len(_decode_list(prompt)))
+        prompts = _each_prompt(body, name, body.count_entries(name))
     else:
         prompts = for_each_prompt(body, 1, _lists(body, ("sampling_params",)))
     if len(counts := {_count_samples(one) for one in prompts}) > 1:
         raise ApiError(400, "invalid_body", "`n` must be the same for all prompts.")
-    check_choices((samples := counts.pop()) * len(prompts))
-    if samples == 1:
+    if (samples := counts.pop()) == 1:
         return [[one] for one in prompts], is_batch
+    check_choices(samples * len(prompts))
+    _check_copies(samples * sum(len(one.raw("sampling_params")) for one in prompts))
     return [[_sample(one, index) for index in range(samples)] for one in prompts], True
-
-
-def sampling_params(body: Body) -> _Fields:
-    raw = body.raw("sampling_params")
-    return _decode_fields(raw) if raw.startswith(b"{") else {}
 
 
 def wants_prompt_logprobs(body: Body) -> bool:
@@ -111,11 +109,13 @@ def _lists(body: Body, names: Sequence[str]) -> list[str]:
 
 def _each_prompt(body: Body, name: str, count: int) -> list[Body]:
     check_choices(count)
+    lists = _lists(body, _PER_PROMPT)
+    _check_copies(count * sum(len(body.raw(one)) for one in _PER_CHOICE if one not in lists))
     # SGLang works out a batch's `modalities` itself.
-    prompts = for_each_prompt(body.without("modalities"), count, _lists(body, _PER_PROMPT))
+    prompts = for_each_prompt(body.without("modalities"), count, lists)
     if not count or any(_BATCH[name].match(one.raw(name)) for one in prompts):
         raise ApiError(400, "invalid_body", f"`{name}` must be one prompt or a list of prompts.")
-    rid = msgspec.json.decode(raw) if (raw := body.raw("rid")).startswith(b'"') else None
+    rid = next(sse.decoded_whole(body.raw("rid"), str), None)
     return [_as_single(one, rid and f"{rid}_{index}") for index, one in enumerate(prompts)]
 
 
@@ -125,15 +125,25 @@ def _as_single(body: Body, rid: str | None) -> Body:
     return body.changed({**bare, "rid": rid} if rid else bare)
 
 
+def _check_copies(size_bytes: int) -> None:
+    if size_bytes > _MAX_COPIED_BYTES:
+        message = f"The choices' own parameters together are over {_MAX_COPIED_BYTES} bytes."
+        raise ApiError(400, "too_many_choices", message)
+
+
+def _sampling_params(body: Body) -> _Fields:
+    return next(sse.decoded_whole(body.raw("sampling_params"), _Fields), _Fields())
+
+
 def _count_samples(body: Body) -> int:
     """What SGLang will refuse counts as one, for it to say why."""
-    params = sampling_params(body)
+    params = _sampling_params(body)
     is_beam_search = (_integer(params, "beam_width") or 1) > 1
     return 1 if is_beam_search else max(_integer(params, "n") or 1, 1)
 
 
 def _sample(body: Body, index: int) -> Body:
-    params = sampling_params(body)
+    params = _sampling_params(body)
     own: dict[str, object] = {"n": 1}
     if index and (seed := _integer(params, "sampling_seed")) is not None:
         own["sampling_seed"] = sample_seed(seed, index)

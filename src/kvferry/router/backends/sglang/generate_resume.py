@@ -87,8 +87,8 @@ class GenerateResumer(BaseResumer):
     def filter(self, data: bytes) -> bytes:
         if self._splice is not None:
             data = self._splice.feed(data)
-        if not self._is_incremental and data not in (b"", sse.DONE):
-            self._unread.clear()
+        if not self._is_incremental and b"data: {" in data:
+            self._unread.clear()  # The latest event has it all.
         self._unread += data
         if not self._first or (self._is_incremental and len(self._unread) > _MAX_UNREAD_BYTES):
             self._read()

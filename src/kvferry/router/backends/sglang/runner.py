@@ -154,7 +154,8 @@ class SglangRunner(AttemptRunner):
             async with request.send(engine, sent, upstream=upstream) as reply:
                 _check_refusal(reply)
                 if _needs_prefill_reply(pair.body) and not reply.refused:
-                    reply.head = with_prompt_logprobs(reply.head, await pair.prefill_reply)
+                    prefill_reply = await asyncio.shield(pair.prefill_reply)
+                    reply.head = with_prompt_logprobs(reply.head, prefill_reply)
                 self._begin_answer(pair, reply)
                 if reply.streamed:
                     waited_s = time.monotonic() - began_s
