@@ -14,13 +14,14 @@ from tests.support.waiting import wait_until
 SECRET = "the capture tests' own secret value"
 ENV = {"KVFERRY_SECRET": SECRET}
 CHUNK_TOKENS = 512
+LEASE_S = 600  # No test of the shared engine can pass by waiting for it.
 
 
-def start_capture(engines, model, *flags, layers=None, **settings):
+def start_capture(engines, model, *flags, layers=None, env=ENV, **settings):
     flags = ["--max-model-len", "4096", "--max-num-batched-tokens", CHUNK_TOKENS, *flags]
     config = read_config(str(model), None)
     own = capture_flags(config, choose_layers(config, layers), EngineFlags(list(map(str, flags))))
-    return engines.start(model, *flags, *own, kv=connector(host="127.0.0.1", **settings), env=ENV)
+    return engines.start(model, *flags, *own, kv=connector(host="127.0.0.1", **settings), env=env)
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Capture:
 
     @contextmanager
     def holding_no_more(self):
-        """An earlier test's trainer may have exited with offers unread, which wait for a lease."""
+        """An earlier test may have left the offer of a request that it sent itself."""
         held = lambda: self.engine.metric("kvferry_held_blocks")  # noqa: E731
         before = held()
         yield
@@ -56,5 +57,6 @@ def router_before(engines, folder):
 
 @contextmanager
 def running_capture(engines, model, folder):
-    with start_capture(engines, model) as engine, router_before([engine], folder) as router:
+    started = start_capture(engines, model, lease_s=LEASE_S)
+    with started as engine, router_before([engine], folder) as router:
         yield Capture(router.url, model, engine, engines)

@@ -13,11 +13,14 @@ def load(model):
 
 
 @torch.no_grad()
-def check_sample(model, sample, token_ids):
-    """Each row of each layer is within 1e-4 of Transformers', relative to that row's size."""
+def check_sample(model, sample, token_ids, right=None):
+    """Each row of each layer is within 1e-4 of Transformers', relative to that row's size.
+
+    `right` are Transformers' hidden states, if they are not the plain model's.
+    """
     assert sample.token_ids.tolist() == list(token_ids)
     body = load(str(model)).model
-    right = body(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
+    right = right or body(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
     assert sample.hidden_states.shape == (len(token_ids), len(sample.layer_ids), right[0].shape[2])
     for states, layer in zip(sample.hidden_states.unbind(1), sample.layer_ids, strict=True):
         # Transformers' last has been through the final norm.

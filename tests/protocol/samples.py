@@ -31,6 +31,7 @@ MESSAGES = [
     m.Release(ID, b"binding", ID, True, 1, 2),
     m.Cancel(ID),
     m.NoMoreOffers(ID),
+    m.Own(ID),
     m.StatusRequest(),
     m.StatusRequest((ID,), 7),
     m.FindPrefix(bytes(80), 32, 1000),

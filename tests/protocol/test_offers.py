@@ -79,3 +79,18 @@ def test_an_early_read_ends_at_its_deadline_or_by_a_cancel(code):
 def test_the_table_is_bounded():
     with pytest.raises(TransferError, match="busy: 3 offers"):
         table_with(1, 2, 3, 4)
+
+
+def test_an_owners_offers_end_with_its_last_connection_and_so_do_its_late_ones():
+    table, owner = table_with("nobody's"), "b" * 32
+    table.open("early", "c" * 32, BINDING, 1, 0, owner)
+    table.on_owner_connected(owner)
+    table.on_owner_connected(owner)
+    table.on_owner_disconnected(owner)
+    assert table.take_actions() == []
+    table.on_owner_disconnected(owner)
+    table.open("late", "d" * 32, BINDING, 1, 0, owner)
+    assert table.take_actions() == [Free("early", "cancelled"), Free("late", "cancelled")]
+    table.on_owner_connected(owner)  # It had only lost its connection.
+    table.open("again", "e" * 32, BINDING, 1, 0, owner)
+    assert table.take_actions() == []

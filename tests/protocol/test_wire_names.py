@@ -35,6 +35,7 @@ MESSAGES = {
     "release": (messages.Release, "handoff binding reader pulled part parts"),
     "cancel": (messages.Cancel, "handoff"),
     "settle": (messages.NoMoreOffers, "handoff"),
+    "own": (messages.Own, "owner"),
     "probe": (messages.StatusRequest, "dead_senders keys_since orders has_work"),
     "find": (messages.FindPrefix, "names known_tokens wait_ms running"),
     "found": (messages.PrefixFound, "ticket tokens is_busy"),

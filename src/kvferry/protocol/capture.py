@@ -15,6 +15,9 @@ import numpy as np
 from kvferry.errors import Failure, TransferError
 
 CAPTURE = "capture"  # In `kv_transfer_params`, it asks a router for a capture engine.
+# In `vllm_xargs`, which routers pass on, the id of the offer's owner. An engine that knows of
+# owners repeats it in its reply's `kv_transfer_params`.
+OWNER = "kvferry_owner"
 
 _PREFIX = "kvh1."
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
@@ -23,7 +26,7 @@ _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 class Source(msgspec.Struct, frozen=True):
     """The model and layers that produced a sample. Samples of one source may be mixed."""
 
-    model_digest: str  # Empty while an engine does not know its weights.
+    model_digest: str  # Of the weights, with any adapter. Empty while an engine does not know them.
     layer_ids: Annotated[tuple[int, ...], msgspec.Meta(min_length=1, max_length=4096)]
     hidden_size: _Size
     dtype: Literal["float32", "float16", "bfloat16"]

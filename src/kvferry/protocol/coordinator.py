@@ -38,6 +38,7 @@ class OpenOffer:
 
     handoff: str
     inputs: BindingInputs
+    owner: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -205,6 +205,12 @@ class NoMoreOffers(_Message, tag="settle", frozen=True):
     handoff: Id
 
 
+class Own(_Message, tag="own", frozen=True):
+    """The offers that name this owner end when this connection does."""
+
+    owner: Id
+
+
 class DrainOrder(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
     """Whether routers may send an engine new requests."""
 
@@ -338,7 +344,7 @@ _OneSided = SourceAddresses | ReadProgress | Sealed
 _Staging = PackRequest | BufferPacked | BufferUnpacked | KeepAlive
 _Collective = GroupLocked | StoreEntries
 _Status = StatusRequest | EngineStatus | FindPrefix | PrefixFound
-Message = _Setup | _Reading | Notice | _Status | _OneSided | _Staging | _Collective
+Message = _Setup | _Reading | Notice | Own | _Status | _OneSided | _Staging | _Collective
 
 M = TypeVar("M", bound=Message)
 

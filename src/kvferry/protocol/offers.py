@@ -5,11 +5,13 @@ reads go to the oldest ready one, and each release ends one that is not being re
 An offer that has ended is invisible at once, but is freed only when no read touches it any more.
 An offer that was evicted stays as a claim with no blocks, so its reader is served by an equivalent
 offer, or else told what happened.
+An offer may have an owner, and then ends when that owner's last connection does.
 
 The caller identifies offers and reads by any hashable key. Neither goes on the wire.
 """
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from enum import IntEnum, StrEnum, auto
 from typing import Generic, TypeVar
@@ -102,6 +104,7 @@ class Free(msgspec.Struct, Generic[O], frozen=True):
 OfferAction = Serve[R, O] | AnswerPeek[R] | Refuse[R] | InterruptServe[R] | Free[O]
 
 _ABSENT = -1  # in place of a block that the offer skips
+_MAX_DEPARTED = 4096
 
 
 class _OfferEntry(msgspec.Struct, Generic[O, R], eq=False):
@@ -117,6 +120,7 @@ class _OfferEntry(msgspec.Struct, Generic[O, R], eq=False):
     tokens: int | None = None
     ending: Ending | None = None
     is_evicted: bool = False
+    owner: str | None = None
     reads: list["_ReadEntry[O, R]"] = msgspec.field(default_factory=list)
 
 
@@ -152,6 +156,10 @@ class OfferTable(Generic[O, R]):
         self._reads: dict[R, _ReadEntry[O, R]] = {}
         self._claims: dict[str, dict[bytes, _Claims[O, R]]] = {}  # of offers that have not ended
         self._actions: list[OfferAction[R, O]] = []
+        self._owners: Counter[str] = Counter()  # their connections
+        # The blocks that an owner leaves may go to its own queued requests, before the engine
+        # hears that those were aborted. The oldest come first.
+        self._departed: dict[str, None] = {}
 
     def __len__(self) -> int:
         return len(self._offers) + len(self._reads) + len(self._claims)
@@ -164,7 +172,15 @@ class OfferTable(Generic[O, R]):
         actions, self._actions = self._actions, []
         return actions
 
-    def open(self, key: O, handoff: str, binding: bytes, groups: int, now_s: float) -> None:
+    def open(
+        self,
+        key: O,
+        handoff: str,
+        binding: bytes,
+        groups: int,
+        now_s: float,
+        owner: str | None = None,
+    ) -> None:
         if self.closed:
             raise UsageError("this sender is closed")
         if len(self._offers) >= self._max_offers:
@@ -172,7 +188,7 @@ class OfferTable(Generic[O, R]):
         until_s = self._wake_by(now_s + self._max_hold_s)
         no_blocks: list[list[int]] = [[] for _ in range(groups)]
         offer: _OfferEntry[O, R] = _OfferEntry(key, handoff, binding, no_blocks, until_s, until_s)
-        offer.settled = (0,) * groups
+        offer.settled, offer.owner = (0,) * groups, owner
         self._offers[key] = offer
         self._claims.setdefault(handoff, {}).setdefault(binding, _Claims()).offers.append(offer)
         for read in self._early_reads(handoff):
@@ -180,6 +196,8 @@ class OfferTable(Generic[O, R]):
                 self._answer_peek(read)
             elif read.request.binding == binding:
                 self._attach(read, offer)
+        if owner in self._departed:
+            self._end(offer, Ending.CANCELLED)
 
     def fill(
         self,
@@ -328,6 +346,21 @@ class OfferTable(Generic[O, R]):
         else:
             for offer in claims.offers:
                 self._renew(offer, now_s)
+
+    def on_owner_connected(self, owner: str) -> None:
+        self._owners[owner] += 1
+        self._departed.pop(owner, None)
+
+    def on_owner_disconnected(self, owner: str) -> None:
+        self._owners[owner] -= 1
+        if self._owners[owner]:
+            return
+        del self._owners[owner]
+        self._departed[owner] = None
+        if len(self._departed) > _MAX_DEPARTED:
+            del self._departed[next(iter(self._departed))]
+        for offer in [one for one in self._offers.values() if one.owner == owner]:
+            self._end(offer, Ending.CANCELLED)
 
     def on_tick(self, now_s: float) -> None:
         self.wake_at_s = math.inf

@@ -168,9 +168,14 @@ class Sender(lifetime.Closable):
         tokens = None if tokens is None else arguments.check_count("tokens", tokens)
         return self._open(binding, handoff, checked, tokens)
 
-    def open(self, *, binding: bytes, handoff: str | None = None) -> Offer:
-        """Begin an offer whose blocks come later, by `Offer.fill`."""
-        return self._open(binding, handoff, None, None)
+    def open(
+        self, *, binding: bytes, handoff: str | None = None, owner: str | None = None
+    ) -> Offer:
+        """Begin an offer whose blocks come later, by `Offer.fill`.
+
+        It is cancelled when the `Owner` with the id `owner` has connected, and then goes away.
+        """
+        return self._open(binding, handoff, None, None, owner)
 
     def ticket(self, handoff: str, *, early: bool = False) -> str:
         """Sign a ticket. The reader of an early one waits for an offer that does not exist yet."""
@@ -215,13 +220,14 @@ class Sender(lifetime.Closable):
         handoff: str | None,
         blocks: list[list[int]] | None,
         tokens: int | None,
+        owner: str | None = None,
     ) -> Offer:
         arguments.check_binding(binding)
         offer = Offer(self, new_id() if handoff is None else _check_handoff(handoff))
         if blocks is not None:
             offer._fences = (self.fence(),)
         with self._driver as now_s:
-            self._table.open(offer, offer.handoff, binding, len(self._cache.groups), now_s)
+            self._table.open(offer, offer.handoff, binding, len(self._cache.groups), now_s, owner)
             if blocks is not None:
                 self._table.fill(offer, blocks, tokens, True, now_s)
                 self._plan_spill(offer)

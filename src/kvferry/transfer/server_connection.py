@@ -20,6 +20,7 @@ from kvferry.protocol.messages import (
     KeepAlive,
     Notice,
     OfferOpened,
+    Own,
     Read,
     Refusal,
     UseTransport,
@@ -72,6 +73,7 @@ class ServerConnection:
         self.mailbox: queue.SimpleQueue[_Action] = queue.SimpleQueue()
         self._channel, self._context = channel, context
         self._wire: Wire | None = None
+        self._owner: str | None = None
         self._flow = Flow(0, context.stall_s)
 
     def run(self, on_authenticated: Callable[[], None]) -> None:
@@ -82,6 +84,9 @@ class ServerConnection:
             while True:
                 self._handle_message()
         finally:
+            if self._owner is not None:
+                with self._context.driver:
+                    self._context.table.on_owner_disconnected(self._owner)
             if self._wire is not None:
                 self._wire.close()
 
@@ -104,6 +109,10 @@ class ServerConnection:
         elif isinstance(message, Notice):
             with self._context.driver as now_s:
                 self._context.table.on_notice(message, now_s)
+        elif isinstance(message, Own) and self._owner is None:
+            self._owner = message.owner
+            with self._context.driver:
+                self._context.table.on_owner_connected(message.owner)
         elif isinstance(message, UseTransport) and self._wire is None:
             self._accept_transport(message)
         else:

@@ -174,11 +174,11 @@ class RankTransfers:
         match task, handle:
             case OpenOffer(), _ if self.sender is None:  # another rank offers for all
                 self._ledger.finish(job, Outcome(Ending.PULLED.value))
-            case OpenOffer(handoff, inputs), _:
+            case OpenOffer(handoff, inputs, owner), _:
                 assert self.sender is not None
                 if inputs.is_prefix:
                     self._check_cached(inputs)
-                offer = self.sender.open(binding=self._bind(inputs), handoff=handoff)
+                offer = self.sender.open(binding=self._bind(inputs), handoff=handoff, owner=owner)
                 self._track(job, _Job(offer, inputs), offer.released)
             case ReservePull(ticket, inputs), _:
                 assert self._receiver is not None

@@ -9,13 +9,13 @@ from typing import Any
 from kvferry.engines.vllm.compat import cache_groups, declared_plane_axis
 from kvferry.errors import ConfigError
 
-_METHOD = "extract_hidden_states"
+METHOD = "extract_hidden_states"
 _LAYER = "cache_only_layers."
 _IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 def is_capture_engine(config: Any) -> bool:
-    return config.speculative_config is not None and config.speculative_config.method == _METHOD
+    return config.speculative_config is not None and config.speculative_config.method == METHOD
 
 
 def hidden_layer_ids(config: Any) -> tuple[int, ...]:

@@ -41,6 +41,11 @@ def cache_groups(cache_config: Any) -> list[CacheGroup]:
     return [_describe(group) for group in cache_config.kv_cache_groups]
 
 
+def uses_older_runner(config: Any) -> bool:
+    """Whether the workers have vLLM's first model runner, which 0.35 has dropped."""
+    return not getattr(config, "use_v2_model_runner", True)
+
+
 def reads_every_reply() -> bool:
     """Whether the executor reads the other ranks' replies after a failure. 0.32 does not."""
     from vllm.v1.executor.multiproc_executor import WorkerProc
@@ -53,6 +58,14 @@ def loads_nothing(request: Any) -> bool:
     if hasattr(request, "skip_reading_external_kv"):
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
+
+
+def skip_prefix_cache(request: Any) -> None:
+    """Have vLLM compute the whole prompt, whatever it has cached."""
+    if hasattr(request, "prefix_cache_hit_limit"):
+        request.prefix_cache_hit_limit = 0
+    else:
+        request.skip_reading_prefix_cache = True
 
 
 def stop_polling_after(step: Any) -> None:

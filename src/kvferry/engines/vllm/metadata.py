@@ -13,6 +13,16 @@ from kvferry.protocol.coordinator import StreamBlocks, Task
 from kvferry.protocol.ledger import Command, RankReport
 from kvferry.protocol.tickets import Endpoint
 
+Sources = dict[int | None, Source]  # of a capture engine's samples, by adapter
+
+
+@dataclass
+class HiddenCache:
+    """What the rank that offers hidden states has. Other pipeline stages have no such layer."""
+
+    group: int
+    source: Source  # with no adapter
+
 
 @dataclass
 class HandshakeMetadata(KVConnectorHandshakeMetadata):
@@ -20,7 +30,7 @@ class HandshakeMetadata(KVConnectorHandshakeMetadata):
 
     endpoint: Endpoint | None  # if the rank offers anything
     layout: bytes
-    source: Source | None = None  # of a capture engine
+    hidden: HiddenCache | None = None
 
 
 @dataclass
@@ -41,10 +51,10 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
     """What the workers return with one step."""
 
     reports: list[RankReport]
-    source: Source | None  # which changes with the weights
+    sources: Sources  # which change with the weights
     spilled_bytes: dict[int, int]  # by rank
 
     def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
         """`other` is another rank's, or with polling a later one of the same rank."""
         spilled = self.spilled_bytes | other.spilled_bytes
-        return WorkerMetadata(self.reports + other.reports, other.source or self.source, spilled)
+        return WorkerMetadata(self.reports + other.reports, self.sources | other.sources, spilled)

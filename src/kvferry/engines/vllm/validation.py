@@ -70,9 +70,9 @@ def _in_config(config: Any) -> _Unsupported:
 def _in_capture(config: Any) -> _Unsupported:
     if not config.kv_transfer_config.is_kv_producer:
         yield "capturing hidden states as kv_consumer", "set kv_role to kv_producer"
-    for name in ("pipeline_parallel_size", "decode_context_parallel_size"):
-        if (size := getattr(config.parallel_config, name)) > 1:
-            yield f"capturing hidden states with {name} {size}", "use tensor parallelism alone"
+    if (size := config.parallel_config.decode_context_parallel_size) > 1:
+        what = f"capturing hidden states with decode_context_parallel_size {size}"
+        yield what, "use tensor or pipeline parallelism instead"
 
 
 def _in_model(config: Any) -> _Unsupported:

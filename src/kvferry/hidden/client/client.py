@@ -17,9 +17,10 @@ from kvferry.errors import ConfigError, UsageError
 from kvferry.hidden.client.puller import Puller
 from kvferry.hidden.errors import BadSample, CaptureError, RetryableError
 from kvferry.hidden.sample import Sample
-from kvferry.protocol.capture import CAPTURE, Handle, Source, pack_tokens, unpack_tokens
+from kvferry.protocol.capture import CAPTURE, OWNER, Handle, Source, pack_tokens, unpack_tokens
 from kvferry.transfer import Canceller, arguments
 from kvferry.transfer.lifetime import Closable
+from kvferry.transfer.ownership import Owner
 from kvferry.transfer.secret import load_secret
 from kvferry.transport import read_choice
 from kvferry.utils.http import NoResponse, request_blocking
@@ -42,7 +43,7 @@ class ModelInfo:
     """The model that the server captures, from its /v1/models."""
 
     model: str  # As it is served.
-    root: str  # The checkpoint's name or path.
+    root: str  # The name or path of the checkpoint, or of the adapter.
     max_tokens: int
 
 
@@ -81,10 +82,14 @@ class HiddenStateClient(Closable):
             raise BadSample(f"the sample has {len(ids)} tokens, and the engine takes {limit}")
         body = {"model": self.info().model, "prompt": ids, "max_tokens": 1, "temperature": 0}
         body["kv_transfer_params"] = {CAPTURE: True}
+        body["vllm_xargs"] = {OWNER: self._owner.id}
 
         def attempt(left_s: float) -> Sample:
             reply = self._call("/v1/completions", body, left_s)
-            return self._pull(_handle_in(reply), pack_tokens(ids), left_s)
+            handle = _handle_in(reply)
+            if OWNER in reply["kv_transfer_params"]:  # An older engine would not understand.
+                self._owner.connect(handle.ticket)
+            return self._pull(handle, pack_tokens(ids), left_s)
 
         return self._with_retries(attempt)
 
@@ -98,7 +103,10 @@ class HiddenStateClient(Closable):
             if self._url is None:
                 raise CaptureError(str(error)) from None
             logger.warning("fetching a sample again: %s", error)
-        return self.fetch(unpack_tokens(tokens))
+        sample = self.fetch(unpack_tokens(tokens))
+        if parsed.source.model_digest:  # It may have been of another adapter than the client's.
+            self._check_source(parsed.source)
+        return sample
 
     def release(self, handle: str) -> None:
         """Free a handle's offer without pulling it."""
@@ -126,9 +134,10 @@ class HiddenStateClient(Closable):
         self._closed.set()
         if self._puller is not None:
             self._puller.close()
+        self._owner.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | dict.fromkeys(("_lock", "_closed", "_puller"))
+        return self.__dict__ | dict.fromkeys(("_lock", "_closed", "_puller", "_owner"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -137,6 +146,7 @@ class HiddenStateClient(Closable):
     def _reset_process_state(self) -> None:
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._puller: Puller | None = None
+        self._owner = Owner(self._secret)
         _clients.add(self)
 
     def _get_puller(self) -> Puller:
@@ -237,15 +247,19 @@ def _handle_in(reply: dict[str, Any]) -> Handle:
 
 
 def _choose_model(listing: dict[str, Any], wanted: str | None) -> ModelInfo:
-    models = [model for model in listing.get("data", ()) if not model.get("parent")]
-    matching = [model for model in models if wanted in (None, model["id"])]
+    models = listing.get("data", ())
+    bases = [model for model in models if not model.get("parent")]  # The others are adapters.
+    matching = bases if wanted is None else [model for model in models if model["id"] == wanted]
     # One model may be served under several names.
     if len({model.get("root") for model in matching}) != 1:
         problem = "name the model" if matching else f"there is no model {wanted!r}"
         raise ConfigError(f"{problem}: the server has {[model['id'] for model in models]}")
     model = matching[0]
+    # An adapter has no length, and its parent need not be a name that is served.
+    parents = [one for one in bases if one["id"] == model.get("parent")] or bases
+    length = model.get("max_model_len") or parents[0]["max_model_len"]
     # vLLM wants room for one token of output.
-    return ModelInfo(model["id"], model.get("root") or model["id"], model["max_model_len"] - 1)
+    return ModelInfo(model["id"], model.get("root") or model["id"], length - 1)
 
 
 def _close_later(puller: Puller) -> None:
@@ -256,6 +270,7 @@ def _close_later(puller: Puller) -> None:
 
 def _after_fork() -> None:
     for client in list(_clients):
+        client._owner.on_forked()
         client._reset_process_state()
 
 

@@ -4,8 +4,8 @@ A new version may drop any of them. The engine then refuses to start and names t
 would otherwise serve with a safeguard off. Every vLLM process loads this package, so whatever only
 a scheduler or a worker needs is imported where it is used.
 
-Any process: `config`. The API server: `api_server`. The core's process: `core`, `scheduler` and
-`faults`. A worker: `worker`, `memory` and `weights`.
+Any process: `config` and `capture`. The API server: `api_server`. The core's process: `core`,
+`scheduler` and `faults`. A worker: `worker`, `memory` and `weights`.
 """
 
 from kvferry.engines.vllm.patches.api_server import (
@@ -18,6 +18,7 @@ from kvferry.engines.vllm.patches.api_server import (
     response_server,
     restore_output_in_detokenizers,
 )
+from kvferry.engines.vllm.patches.capture import capture_across_stages
 from kvferry.engines.vllm.patches.config import (
     check_configs_with,
     engine_config,
@@ -51,6 +52,7 @@ __all__ = [
     "add_middleware",
     "cache_end_of_restored_output",
     "can_share_responses",
+    "capture_across_stages",
     "check_configs_with",
     "claim_reserved_memory",
     "count_api_servers",

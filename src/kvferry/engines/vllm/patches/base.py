@@ -1,11 +1,13 @@
 """How the patches find vLLM's private parts, and refuse a version that lacks one."""
 
+import functools
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import vllm
+from vllm.v1.worker.worker_base import WorkerBase
 
 from kvferry.errors import ConfigError
 from kvferry.protocol.journal import read_output
@@ -23,6 +25,18 @@ def missing_part(part: str) -> ConfigError:
         f"KVFerryConnector does not support vLLM {vllm.__version__}, in which it cannot find "
         f"{part}. Upgrade kvferry, or use a version of vLLM that it was tested with"
     )
+
+
+def patch_each_worker(patch: Callable[[Any], None]) -> None:
+    """Call it with each worker that this process builds, before that has a model or a connector."""
+    build = WorkerBase.__init__
+
+    @functools.wraps(build)
+    def build_and_patch(worker: Any, *args: Any, **kwargs: Any) -> None:
+        build(worker, *args, **kwargs)
+        patch(worker)
+
+    WorkerBase.__init__ = build_and_patch
 
 
 def caller_locals() -> Iterator[dict[str, Any]]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.v1.worker.worker_base import WorkerBase
 
 from kvferry.engines.vllm import configs
 from kvferry.engines.vllm.capture import is_capture_engine
 from kvferry.engines.vllm.patches.base import (
     missing_part,
+    patch_each_worker,
     require,
 )
 
@@ -43,14 +43,7 @@ def reserve_device_memory() -> None:
     the size comes from the memory that is free after warm-up. So there we also hold a placeholder
     of our size until the cache is registered. Either figure is lower by our memory once.
     """
-    build = WorkerBase.__init__
-
-    @functools.wraps(build)
-    def build_and_reserve(worker: Any, *args: Any, **kwargs: Any) -> None:
-        build(worker, *args, **kwargs)
-        _reserve_in(worker)
-
-    WorkerBase.__init__ = build_and_reserve
+    patch_each_worker(_reserve_in)
 
 
 def _reserve_in(worker: Any) -> None:

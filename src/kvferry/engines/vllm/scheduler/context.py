@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
+from kvferry.engines.vllm.capture import is_capture_engine
 from kvferry.engines.vllm.compat import cache_groups
 from kvferry.engines.vllm.metrics import ConnectorStats
 from kvferry.engines.vllm.settings import VllmSettings
@@ -21,8 +22,9 @@ class SchedulerContext:
         self.config, self.settings = config, settings
         self.secret = load_secret()
         self.coverage = HandoffCoverage(config, cache_config)
-        self.stages = config.parallel_config.pipeline_parallel_size
-        self.ranks: int = config.parallel_config.tensor_parallel_size * self.stages
+        stages = config.parallel_config.pipeline_parallel_size
+        self.ranks: int = config.parallel_config.tensor_parallel_size * stages
+        self.stages: int = 1 if is_capture_engine(config) else stages  # that have senders
         # Requests are known by their objects: another request may reuse an id.
         self.coordinator: Coordinator[Any] = Coordinator(self.ranks)
         self.stats = ConnectorStats()

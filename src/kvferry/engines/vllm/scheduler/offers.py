@@ -12,7 +12,6 @@ from kvferry.engines.vllm.compat import loads_nothing
 from kvferry.engines.vllm.patches import truncate_prompt
 from kvferry.engines.vllm.scheduler.context import Blocks, HandoffCoverage, SchedulerContext
 from kvferry.engines.vllm.scheduler.requests import inputs_of, transfer_params
-from kvferry.protocol.capture import Handle, Source, digest_tokens, pack_tokens
 from kvferry.protocol.coordinator import (
     BindingInputs,
     FillOffer,
@@ -75,7 +74,8 @@ class OfferScheduler:
         self._withdraw(request)  # of a request that was preempted in this very step
         offer.was_scheduled = True
         if offer.tokens:
-            self._context.coordinator.open_offer(request, OpenOffer(offer.handoff, offer.inputs))
+            task = OpenOffer(offer.handoff, offer.inputs, self._owner(request))
+            self._context.coordinator.open_offer(request, task)
             if streams:
                 self._streams.begin(request, allocated, offer.tokens)
 
@@ -161,6 +161,9 @@ class OfferScheduler:
     def _inputs(self, request: Any) -> BindingInputs:
         return inputs_of(request, self._context.config)
 
+    def _owner(self, request: Any) -> str | None:
+        return None
+
     def _tokens(self, request: Any) -> int:
         # A truncated prompt would lack its last logprobs, and decode loads nothing for it anyway.
         if self._truncates_prompt and loads_nothing(request):
@@ -173,56 +176,6 @@ class OfferScheduler:
 
     def _params(self, request: Any, ticket: str) -> dict[str, Any]:
         return {"do_remote_prefill": True, "do_remote_decode": False, "ticket": ticket}
-
-
-class CaptureScheduler(OfferScheduler):
-    """The offers of a capture engine, which offers the hidden states of every prompt."""
-
-    def __init__(self, context: SchedulerContext, group: int) -> None:
-        super().__init__(context)
-        self.source: Source | None = None  # as the first rank last reported it
-        self._group, self._block_size = group, context.coverage.groups[group].block_size
-
-    def on_finished(
-        self, request: Any, blocks: list[list[int]]
-    ) -> tuple[bool, dict[str, Any] | None]:
-        if beyond := _beyond_token_ids(request):
-            return False, {"error": f"hidden states are not captured for requests with {beyond}"}
-        return super().on_finished(request, blocks)
-
-    @property
-    def _truncates_prompt(self) -> bool:
-        return False
-
-    def _is_wanted(self, request: Any) -> bool:
-        return not _beyond_token_ids(request)
-
-    def _inputs(self, request: Any) -> BindingInputs:
-        return BindingInputs(digest_tokens(pack_tokens(request.prompt_token_ids)))
-
-    def _tokens(self, request: Any) -> int:
-        return int(request.num_prompt_tokens)
-
-    def _fill(self, blocks: list[list[int]], tokens: int) -> FillOffer:
-        return FillOffer([blocks[self._group][: -(-tokens // self._block_size)]], tokens)
-
-    def _params(self, request: Any, ticket: str) -> dict[str, Any]:
-        assert self.source is not None
-        handle = Handle(
-            ticket, self.source, self._block_size, pack_tokens(request.prompt_token_ids)
-        )
-        return {"ticket": ticket, "handle": handle.encode()}
-
-
-def _beyond_token_ids(request: Any) -> str | None:
-    """A trainer's binding covers token ids and the model, so nothing else may shape the states."""
-    others = {
-        "an adapter": request.lora_request,
-        "media": request.mm_features,
-        "embeddings": request.prompt_embeds is not None,
-        "a prompt that grows": request.resumable,
-    }
-    return next((name for name, is_there in others.items() if is_there), None)
 
 
 @dataclass

@@ -32,8 +32,13 @@ def inputs_of(request: Any, config: Any) -> BindingInputs:
         [describe_media(feature, config) for feature in request.mm_features],
         _text(request.cache_salt),
     )
-    adapter = request.lora_request and request.lora_request.lora_int_id
-    return BindingInputs(hashlib.sha256(msgspec.msgpack.encode(parts)).digest(), adapter)
+    digest = hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
+    return BindingInputs(digest, adapter_of(request))
+
+
+def adapter_of(request: Any) -> int | None:
+    """The number by which the workers know the request's LoRA adapter."""
+    return int(request.lora_request.lora_int_id) if request.lora_request else None
 
 
 def prefix_root(request: Any) -> bytes:

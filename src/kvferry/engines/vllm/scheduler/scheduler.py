@@ -9,16 +9,17 @@ from vllm.utils.network_utils import get_ip
 from vllm.v1.request import RequestStatus
 
 from kvferry.engines.vllm import patches
-from kvferry.engines.vllm.capture import find_hidden_layer, is_capture_engine
+from kvferry.engines.vllm.capture import is_capture_engine
 from kvferry.engines.vllm.compat import stop_polling_after
 from kvferry.engines.vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
 from kvferry.engines.vllm.metrics import ConnectorStats
 from kvferry.engines.vllm.multi_connector import HeldBlocks, offloaded_blocks
+from kvferry.engines.vllm.scheduler.capture import CaptureScheduler
 from kvferry.engines.vllm.scheduler.context import SchedulerContext
 from kvferry.engines.vllm.scheduler.fetches import FetchScheduler
 from kvferry.engines.vllm.scheduler.heartbeats import start_heartbeats
 from kvferry.engines.vllm.scheduler.idle import IdleSleep
-from kvferry.engines.vllm.scheduler.offers import CaptureScheduler, OfferScheduler
+from kvferry.engines.vllm.scheduler.offers import OfferScheduler
 from kvferry.engines.vllm.scheduler.prefix_cache import PrefixCache
 from kvferry.engines.vllm.scheduler.prefix_server import Lookup, PrefixServer
 from kvferry.engines.vllm.scheduler.pulls import PullScheduler
@@ -27,7 +28,6 @@ from kvferry.engines.vllm.scheduler.resumes import ResumeScheduler
 from kvferry.engines.vllm.scheduler.status import StatusReporter
 from kvferry.engines.vllm.settings import VllmSettings
 from kvferry.errors import ConfigError
-from kvferry.protocol.capture import Source
 from kvferry.protocol.coordinator import OpenOffer, StartPull
 from kvferry.protocol.ledger import OK, RankReport
 from kvferry.protocol.prefix_keys import read_hints
@@ -43,11 +43,8 @@ class ConnectorScheduler:
         core = self._core = patches.EngineCoreHooks()
         self._context = SchedulerContext(config, cache_config, settings)
         self.coordinator = self._context.coordinator
-        self.offers = (
-            CaptureScheduler(self._context, find_hidden_layer(cache_config)[1])
-            if is_capture_engine(config)
-            else OfferScheduler(self._context)
-        )
+        offers = CaptureScheduler if is_capture_engine(config) else OfferScheduler
+        self.offers = offers(self._context)
         self.pulls = PullScheduler(self._context)
         self.prefix_server = PrefixServer(self._context, core)
         self.prefix_cache: PrefixCache | None = None  # if the engine shares its prefixes
@@ -119,7 +116,8 @@ class ConnectorScheduler:
         ordered = sorted(by_rank.items())
         self._context.senders = tuple(one.endpoint for _, one in ordered if one.endpoint)
         self.status.layouts = tuple(one.layout for (_, rank), one in ordered if not rank)
-        self._update_source(ordered[0][1].source)
+        if isinstance(self.offers, CaptureScheduler):
+            self.offers.on_handshake(next(one.hidden for _, one in ordered if one.hidden))
 
     def on_engine_fault(self) -> None:
         self._loads_in_flight.clear()
@@ -224,7 +222,8 @@ class ConnectorScheduler:
         reports = output.kv_connector_worker_meta
         if not isinstance(reports, WorkerMetadata):
             return
-        self._update_source(reports.source)
+        if isinstance(self.offers, CaptureScheduler):
+            self.offers.on_sources(reports.sources)
         self._update_spilled(reports.spilled_bytes)
         received = set(output.finished_recving or ())
         sent = set(output.finished_sending or ())
@@ -334,7 +333,3 @@ class ConnectorScheduler:
         if (total := sum(self._spilled_by_rank.values())) != self._spilled_bytes:
             self._spilled_bytes = total
             self._context.stats.set_spilled_bytes(total)
-
-    def _update_source(self, source: Source | None) -> None:
-        if source is not None and isinstance(self.offers, CaptureScheduler):
-            self.offers.source = source

@@ -9,8 +9,15 @@ from vllm.utils.network_utils import get_ip
 
 from kvferry.engines.common.rank import RankTransfers
 from kvferry.engines.vllm import patches
-from kvferry.engines.vllm.capture import hidden_layer_ids, hidden_states_view
-from kvferry.engines.vllm.metadata import ConnectorMetadata, HandshakeMetadata, WorkerMetadata
+from kvferry.engines.vllm.capture import find_hidden_layer, hidden_layer_ids, hidden_states_view
+from kvferry.engines.vllm.compat import uses_older_runner
+from kvferry.engines.vllm.metadata import (
+    ConnectorMetadata,
+    HandshakeMetadata,
+    HiddenCache,
+    Sources,
+    WorkerMetadata,
+)
 from kvferry.engines.vllm.settings import VllmSettings, rdma_left_unused
 from kvferry.engines.vllm.wakeups import WakeupSender
 from kvferry.engines.vllm.worker.cache_layout import describe_cache, own_groups, own_place
@@ -18,7 +25,7 @@ from kvferry.engines.vllm.worker.weights import VllmWeights
 from kvferry.errors import TransferError
 from kvferry.layout import Cache
 from kvferry.protocol.capture import Source
-from kvferry.protocol.coordinator import BindingInputs
+from kvferry.protocol.coordinator import BindingInputs, OpenOffer
 from kvferry.transfer import Canceller, Receiver, Sender
 from kvferry.transfer.secret import load_secret
 
@@ -40,7 +47,7 @@ class ConnectorWorker:
         place = own_place(config)
         rank, self._groups, self._layout = place.stage * place.ranks + place.rank, [0], b""
         patches.claim_reserved_memory(config)
-        if not getattr(config, "use_v2_model_runner", True):  # 0.35 has no other.
+        if uses_older_runner(config):
             patches.restore_output_in_older_runner()
         if rank == 0 and (cost := rdma_left_unused(config, settings)):
             logger.warning("%s", cost)
@@ -66,7 +73,7 @@ class ConnectorWorker:
 
     def handshake(self) -> HandshakeMetadata:
         endpoint = None if self.rank.sender is None else self.rank.sender.endpoint
-        return HandshakeMetadata(endpoint, self._layout, self._source())
+        return HandshakeMetadata(endpoint, self._layout)
 
     def begin_step(self, metadata: ConnectorMetadata) -> None:
         # Only now is all of the last step queued on the device. `wait_for_save` comes before some
@@ -91,7 +98,7 @@ class ConnectorWorker:
         if not (report or spilled or self._asked_spilled):
             return None
         return WorkerMetadata(
-            [report] if report else [], self._source(), {self._rank_index: spilled}
+            [report] if report else [], self._sources(), {self._rank_index: spilled}
         )
 
     def close(self) -> None:
@@ -126,34 +133,63 @@ class ConnectorWorker:
     def _bind(self, inputs: BindingInputs) -> bytes:
         return self._weights.bind(inputs)
 
-    def _source(self) -> Source | None:
-        return None
+    def _sources(self) -> Sources:
+        return {}
 
 
 class CaptureWorker(ConnectorWorker):
-    """The worker of a capture engine. Each rank has all hidden states, so only rank 0 offers."""
+    """The worker of a capture engine.
+
+    Each rank of the last pipeline stage has all hidden states, so only the first of them offers.
+    """
+
+    _adapters: frozenset[int | None] = frozenset()  # of the offers that the last step opened
+
+    def handshake(self) -> HandshakeMetadata:
+        metadata = super().handshake()
+        if self.rank.sender is not None:
+            metadata.hidden = HiddenCache(self._group, self._source(None))
+        return metadata
+
+    def begin_step(self, metadata: ConnectorMetadata) -> None:
+        # Commands repeat until a report has arrived, and so do the sources that go with it.
+        tasks = (one.task for one in metadata.commands)
+        self._adapters = frozenset(
+            task.inputs.adapter for task in tasks if isinstance(task, OpenOffer)
+        )
+        super().begin_step(metadata)
 
     def _open_transfers(
         self, rank: int, cache_config: Any, tensors: dict[str, Any]
     ) -> _SenderAndReceiver:
-        rows, settings = hidden_states_view(self._config, cache_config, tensors), self._settings
+        place, settings = own_place(self._config), self._settings
+        if place.rank or place.stage < place.stages - 1:
+            return None, None
+        rows = hidden_states_view(self._config, cache_config, tensors)
         dtype: Any = str(rows.dtype).removeprefix("torch.")
+        self._group = find_hidden_layer(cache_config)[1]
         self._shape = Source("", hidden_layer_ids(self._config), rows.shape[3], dtype)
         cache = {"layers": self._shape.layers(rows), "max_hold_s": settings.max_hold_s}
         cache.update(device=_device(settings))
-        return (None if rank else self._open_sender(rank, cache)), None
+        return self._open_sender(rank, cache), None
 
     def _bind(self, inputs: BindingInputs) -> bytes:
-        return self._bound_source().binding(inputs.digest)
+        return self._bound_source(inputs.adapter).binding(inputs.digest)
 
-    def _source(self) -> Source:
+    def _sources(self) -> Sources:
+        if self.rank.sender is None:
+            return {}
+        return {adapter: self._source(adapter) for adapter in self._adapters | {None}}
+
+    def _source(self, adapter: int | None) -> Source:
         try:
-            return self._bound_source()
+            return self._bound_source(adapter)
         except TransferError:
             return self._shape
 
-    def _bound_source(self) -> Source:
-        return replace(self._shape, model_digest=self._weights.bind(BindingInputs(b"")).hex())
+    def _bound_source(self, adapter: int | None) -> Source:
+        digest = self._weights.bind(BindingInputs(b"", adapter))
+        return replace(self._shape, model_digest=digest.hex())
 
 
 def _device(settings: VllmSettings) -> str | None:
