@@ -2,11 +2,12 @@
 
 import importlib.util
 import logging
+import re
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
@@ -16,14 +17,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from kvferry.cli.options import ROUTER_URL, ApiKey
 from kvferry.errors import ConfigError, KVFerryError
 from kvferry.hidden.data.files import RecordFile
+from kvferry.hidden.data.source import RecordSource
+from kvferry.hidden.errors import BadSample
 from kvferry.launch.display import Display, printable
 from kvferry.transport import TRANSPORT_CHOICES
 
-STOPPED, BAD_RECORDS, INTERRUPTED = 1, 3, 130
+if TYPE_CHECKING:
+    from kvferry.hidden.data.encoder import RecordEncoder
+
+STOPPED, BAD_RECORDS, STALE, INTERRUPTED = 1, 3, 4, 130
+_SHOWN = 3
 _LOG_LINE_S = 30.0
 
-File = Annotated[Path, typer.Argument(help="JSON Lines, or a JSON array.")]
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The output folder.")]
+Files = Annotated[
+    list[Path], typer.Argument(help="JSON Lines, JSON, Parquet or Arrow: files, folders or globs.")
+]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The output folder.")]
 Url = Annotated[str, typer.Option(help="The router, or one capture engine.")]
 Model = Annotated[str | None, typer.Option(help="The model, if several are served.")]
 MaxTokens = Annotated[
@@ -37,11 +46,20 @@ Transport = Annotated[
     str, typer.Option(metavar="|".join(TRANSPORT_CHOICES), help="How to transfer the samples.")
 ]
 Timeout = Annotated[float, typer.Option(help="Seconds to keep retrying one sample.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Only show the first samples, as the model will see them.")
+]
+Show = Annotated[
+    int | None, typer.Option(min=1, help=f"How many samples --dry-run shows.  [default: {_SHOWN}]")
+]
+RedoStale = Annotated[
+    bool, typer.Option("--redo-stale", help="Capture the samples that are reported as stale again.")
+]
 
 
 def capture(
-    file: File,
-    out: Out,
+    file: Files,
+    out: Out = None,
     url: Url = ROUTER_URL,
     model: Model = None,
     max_tokens: MaxTokens = None,
@@ -52,41 +70,50 @@ def capture(
     transport: Transport = "auto",
     timeout: Timeout = 300,
     api_key: ApiKey = None,
+    dry_run: DryRun = False,
+    show: Show = None,
+    redo_stale: RedoStale = False,
 ) -> None:
     """Save the hidden states of each record as DIR/hs_INDEX.safetensors.
 
-    A record has messages, conversations, text or input_ids. Run the same command again to
-    resume. Exits with status 3 if some records were bad and all the others were saved.
+    A record is a conversation, an instruction and its output, a prompt and its completion, a text
+    or input_ids. Run the same command again to resume. Exits with status 3 if some records were
+    bad and all the others were saved, and with 4 if the folder holds stale samples.
     """
-    template_kwargs = _json_object(chat_template_kwargs)
+    if out is None and not dry_run:
+        raise typer.BadParameter("it is required, except with --dry-run", param_hint="--out")
+    if show is not None and not dry_run:
+        raise typer.BadParameter("it needs --dry-run", param_hint="--show")
+    options: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "truncate": truncate,
+        "assistant_mask": assistant_mask,
+        "chat_template_kwargs": _json_object(chat_template_kwargs),
+    }
     _check_installed("torch", "safetensors")
     progress = _CaptureProgress()
     logging.getLogger("kvferry").addHandler(progress)
     try:
-        progress.start()
-        records = RecordFile(file)
+        if not dry_run:
+            progress.start()
+        records = RecordSource(RecordFile(*file, limit=(show or _SHOWN) if dry_run else None))
         if not len(records):
-            raise ConfigError(f"{file} holds no records")
+            raise ConfigError(f"{', '.join(map(str, file))} holds no records")
         progress.on_read(len(records))
         # These load torch, which takes seconds that no other command should pay.
         from kvferry.hidden.client import HiddenStateClient
-        from kvferry.hidden.export import export_file
+        from kvferry.hidden.data.encoder import RecordEncoder
+        from kvferry.hidden.export import export_records
 
         with HiddenStateClient(
             url, model, api_key=api_key, transport=transport, timeout_s=timeout
         ) as client:
-            export_file(
-                records,
-                client,
-                out,
-                progress,
-                max_tokens=max_tokens,
-                truncate=truncate,
-                assistant_mask=assistant_mask,
-                chat_template_kwargs=template_kwargs,
-                concurrency=concurrency,
-            )
-        status = BAD_RECORDS if progress.bad_records else 0
+            if out is None or dry_run:
+                progress.bad_records = _show(records, RecordEncoder(client, **options))
+            else:
+                options |= {"concurrency": concurrency, "redo_stale": redo_stale}
+                export_records(records, client, out, progress, **options)
+        status = STALE if progress.stale else BAD_RECORDS if progress.bad_records else 0
     except KeyboardInterrupt:
         progress.say("Interrupted. Run the same command again to resume.")
         status = INTERRUPTED
@@ -98,6 +125,33 @@ def capture(
         progress.stop()
     progress.summarize(out)
     raise typer.Exit(status)
+
+
+def _show(records: RecordSource, encoder: "RecordEncoder") -> int:
+    """Print each record as the model will see it, and return how many were bad."""
+    from kvferry.hidden.data.preview import masked_texts
+
+    display, bad = Display(sys.stdout), 0
+    for index in range(len(records)):
+        place = records.place(index)
+        try:
+            tokens = encoder.encode(records[index])
+            texts = masked_texts(tokens, encoder.tokenizer)
+        except BadSample as error:
+            bad += 1
+            display.say(printable(f"{place}: {error}") + "\n")
+            continue
+        mask = tokens.loss_mask
+        trained = "no loss mask" if mask is None else f"{sum(mask):,} in the loss mask"
+        display.say(printable(f"{place}: {len(tokens.ids):,} tokens, {trained}"))
+        # The mark is in a margin, where a record's own text cannot imitate it.
+        for text, is_trained in texts:
+            for line in re.findall(r"[^\n]*\n|[^\n]+", text):
+                display.say(f"{'loss' if is_trained else '':>6} | {printable(line)}")
+        display.say()
+    if bad:
+        display.say(f"Bad records: {bad:,} of these {len(records):,}.")
+    return bad
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -123,7 +177,8 @@ class _CaptureProgress(logging.Handler):
         self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
         self._task = self._bar.add_task("Reading the records.", total=None)
         self._last_warning = ""
-        self.bad_records = self._total = self._earlier = self._written = self._tokens = 0
+        self.bad_records = self.stale = 0
+        self._total = self._earlier = self._written = self._tokens = 0
         self._started_s = self._logged_s = 0.0
 
     def start(self) -> None:
@@ -147,10 +202,14 @@ class _CaptureProgress(logging.Handler):
         self._total = total
         self._bar.update(self._task, total=total, description="Checking the engine and the folder.")
 
+    def on_stale(self, problem: str) -> None:
+        self.stale += 1
+        self.say(problem)
+
     def on_resumed(self, already_done: int) -> None:
         self._earlier = already_done
         self._started_s = self._logged_s = time.monotonic()
-        self._bar.reset(self._task, completed=already_done, description="")
+        self._bar.reset(self._task, completed=already_done + self.stale, description="")
 
     def on_written(self, tokens: int) -> None:
         self._written += 1
@@ -163,12 +222,17 @@ class _CaptureProgress(logging.Handler):
         self.say(problem)
         self._advance()
 
-    def summarize(self, out: Path) -> None:
+    def summarize(self, out: Path | None) -> None:
         if self._started_s:
             Display(sys.stdout).say(
                 f"{out} has {self._earlier + self._written:,} of {self._total:,} records: "
                 f"{self._written:,} new ({self._tokens:,} tokens), "
                 f"{self._earlier:,} from before, {self.bad_records:,} bad."
+            )
+        if self.stale:
+            self.say(
+                f"Stale samples, which were left as they are: {self.stale:,}. "
+                "Add --redo-stale to capture just those again."
             )
 
     def _advance(self) -> None:

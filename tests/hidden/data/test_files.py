@@ -1,5 +1,5 @@
-import gzip
 import json
+import os
 import pickle
 import tracemalloc
 
@@ -7,7 +7,7 @@ import pytest
 
 from kvferry import ConfigError
 from kvferry.hidden import BadSample
-from kvferry.hidden.data import files
+from kvferry.hidden.data import json_text
 from kvferry.hidden.data.files import RecordFile
 
 RECORDS = [{"text": 'Zoë said "],\u2028" 🙂'}, {"input_ids": [1, 2, 3]}, {"text": "日本語\n"}]
@@ -34,12 +34,17 @@ def written(tmp_path):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_file_gives_the_same_records_however_it_was_saved(written, monkeypatch, layout):
-    monkeypatch.setattr(files, "_CHUNK_CHARS", 16)  # So that records straddle the reads.
+    monkeypatch.setattr(json_text, "_CHUNK_CHARS", 16)  # So that records straddle the reads.
     for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"):
         for mark in ("", "\ufeff"):
             for line_end in ("\n", "\r\n", "\r"):
                 text = mark + LAYOUTS[layout].replace("\n", line_end)
                 assert list(written(text.encode(encoding))) == RECORDS, (encoding, mark, line_end)
+
+
+@pytest.mark.parametrize("text", ['[\n"a\tb",,\n[1] 23,\n]\x1a', '\xa0"a\tb"\n[1]\n23\n\x1a'])
+def test_json_that_is_sloppy_but_clear_is_read(written, text):
+    assert list(written(text)) == ["a\tb", [1], 23]
 
 
 def test_lines_of_lists_are_not_taken_for_one_array(written):
@@ -57,7 +62,7 @@ def test_lines_of_lists_are_not_taken_for_one_array(written):
     ids=["cut", "cp1252", "long", "deep"],
 )
 def test_a_bad_line_spoils_only_itself(written, monkeypatch, line, words):
-    monkeypatch.setattr(files, "MAX_RECORD_CHARS", 4000)
+    monkeypatch.setattr(json_text, "MAX_RECORD_CHARS", 4000)
     file = written(b"\r\n".join([line, b"", b'"good"', line, b'"last"']))
     assert (len(file), file[1], file[3]) == (4, "good", "last")
     assert file.place(2).endswith("data, line 4 (record 2)")
@@ -82,7 +87,7 @@ def test_an_arrays_records_know_their_lines(written):
         ('[\n{"text": "a"},\n', "ends inside the array"),
         ('[\n{"text": "a"}\n]\n{}', "line 4: .* more after the end"),
         ('"a"\n"b"'.encode("utf-16")[:-1], "cut short"),
-        (gzip.compress(b"{}", mtime=0), "a gzip file"),
+        (b"PK\x03\x04", "a zip archive"),
     ],
 )
 def test_a_file_that_cannot_be_cut_into_records_is_refused(written, data, words):
@@ -93,8 +98,9 @@ def test_a_file_that_cannot_be_cut_into_records_is_refused(written, data, words)
 def test_a_path_that_is_not_a_file_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="No such file"):
         RecordFile(tmp_path / "missing")
+    os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ConfigError, match="not a regular file"):
-        RecordFile(tmp_path)
+        RecordFile(tmp_path / "pipe")
 
 
 def test_a_file_that_changes_is_noticed(written):
@@ -103,11 +109,13 @@ def test_a_file_that_changes_is_noticed(written):
     assert file[0] == "a"
     with pytest.raises(ConfigError, match="changed while it was in use"):
         file[1]
+    with pytest.raises(ConfigError, match="changed while it was in use"):
+        pickle.loads(pickle.dumps(file))
 
 
 @pytest.mark.parametrize("form", ["{}\n", "[{}]"])
 def test_a_file_is_not_held_in_memory(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(files, "_CHUNK_CHARS", 1 << 14)
+    monkeypatch.setattr(json_text, "_CHUNK_CHARS", 1 << 14)
     records = [json.dumps({"text": "x" * 10_000})] * 400
     (tmp_path / "data").write_text(form.format(("," if "[" in form else "\n").join(records)))
     tracemalloc.start()

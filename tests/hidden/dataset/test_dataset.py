@@ -21,10 +21,9 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 PROMPTS = [random_prompt(3 + seed % 5 * 4, seed) for seed in range(12)]
-CALL = {"id": "1", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 CHAT = [
     {"role": "user", "content": "Rain?"},
-    {"role": "assistant", "content": "I will look.", "tool_calls": [CALL]},
+    {"role": "assistant", "content": "I will look."},
     {"role": "tool", "content": "dry"},
     {"role": "assistant", "content": "No."},
 ]
@@ -119,10 +118,26 @@ def test_a_resume_has_what_was_not_consumed_whatever_the_workers_had_fetched(dat
         dataset([*PROMPTS[:-1], [7]], shuffle=True, seed=7).load_state_dict(state)
 
 
+def test_a_state_of_an_earlier_reading_loads_and_can_redo_its_stale_records(dataset):
+    """kvferry 0.1 saved it after records 0 and 1, and had ignored the system prompt of 0."""
+    stored = Path(__file__).parents[1] / "stored"
+    data = dataset(stored / "capture-1-stale.jsonl")
+    state = json.loads((stored / "dataset-state-1-stale.json").read_text())
+    state["of"]["model_digest"] = data.source.model_digest
+    with pytest.warns(UserWarning, match=r"starting with \[0\].*redo_stale=True"):
+        assert data.load_state_dict(state) == [0]
+    assert data.state_dict()["consumed"] == [[0, 2]]
+    assert data.load_state_dict(state, redo_stale=True) == [0]
+    assert (data.state_dict()["consumed"], next(iter(data)).index) == ([[1, 2]], 0)
+    with pytest.raises(UsageError, match="the state has data_id"):
+        dataset(PROMPTS[:6]).load_state_dict(state)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_persistent_workers_follow_the_epochs(capture, dataset, start):
-    data = dataset(PROMPTS, shuffle=True)
+def test_persistent_workers_follow_the_epochs(capture, dataset, start, tmp_path):
+    (tmp_path / "data.json").write_text(json.dumps(PROMPTS))
+    data = dataset(tmp_path / "data.json", shuffle=True)
     options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": start}
     loader, orders = DataLoader(data, batch_size=None, **options), []
     for epoch in range(2):

@@ -1,5 +1,6 @@
 """`kvferry capture` on a real engine."""
 
+import gzip
 import json
 import os
 import pty
@@ -16,6 +17,8 @@ from safetensors.torch import load_file
 from kvferry.cli import main
 from kvferry.hidden import Sample
 from kvferry.hidden.export.folder import MANIFEST, open_folder
+from tests.hidden.data.shapes import PLAIN
+from tests.hidden.data.test_shards import FORMATS
 from tests.hidden.reference import check_sample
 from tests.launch.command import Command
 from tests.support.models import random_prompt
@@ -37,7 +40,9 @@ def run(capture, tmp_path, out, capsys, monkeypatch):
     monkeypatch.setenv("KVFERRY_SECRET", capture.secret)
 
     def command(lines, *flags, encoding="utf-8", line_end="\n"):
-        (file := tmp_path / "data.jsonl").write_bytes(line_end.join(lines).encode(encoding))
+        file = lines if isinstance(lines, Path) else tmp_path / "data.jsonl"
+        if file is not lines:
+            file.write_bytes(line_end.join(lines).encode(encoding))
         capsys.readouterr()  # Transformers shows its progress when the reference loads.
         with pytest.raises(SystemExit) as ended:
             main(["capture", str(file), "--url", capture.url, "--out", str(out), *flags])
@@ -115,14 +120,18 @@ def test_a_folder_of_anything_else_is_refused_and_left_alone(run, out):
     assert f"holds samples but no {MANIFEST}" in run(IDS)[1]
 
 
-def test_a_stored_folder_of_format_1_is_resumed_and_repaired(capture, run, out, tmp_path):
+def restore(name, run, out):
     assert run(IDS[:1])[0] == 0
     digest = json.loads((out / MANIFEST).read_text())["source"]["model_digest"]
     shutil.rmtree(out)
-    shutil.copytree(STORED / "capture-1", out)
+    shutil.copytree(STORED / name, out)
     manifest = json.loads((out / MANIFEST).read_text())
     manifest["source"]["model_digest"] = digest  # The test model's files may be written otherwise.
     (out / MANIFEST).write_text(json.dumps(manifest))
+
+
+def test_a_stored_folder_of_format_1_is_resumed_and_repaired(capture, run, out):
+    restore("capture-1", run, out)
     (out / "hs_1.safetensors").write_bytes((out / "hs_0.safetensors").read_bytes()[:-1])
 
     status, output = run([*(STORED / "capture-1.jsonl").read_text().splitlines(), IDS[1]])
@@ -130,6 +139,97 @@ def test_a_stored_folder_of_format_1_is_resumed_and_repaired(capture, run, out, 
     assert "1 new (3 tokens), 1 from before" in output
     assert check_file(capture, out, 0, [7, 8])["loss_mask"].tolist() == [False, True]
     check_file(capture, out, 1, [9, 10, 11])
+
+
+def test_stale_samples_are_named_and_only_they_are_redone(capture, run, out):
+    """kvferry 0.1 made the folder. It refused record 4, and misread records 0, 2 and 3."""
+    restore("capture-1-stale", run, out)
+    before, data = snapshot(out), STORED / "capture-1-stale.jsonl"
+    status, output = run(data)
+    assert status == 4
+    assert "(record 0): hs_0.safetensors is stale: the record now gives other tokens" in output
+    assert "hs_2.safetensors is stale: the record is now refused, because the chat" in output
+    assert "hs_3.safetensors is stale: the record now gives another loss mask" in output
+    assert "left as they are: 3. Add --redo-stale" in output
+    assert "has 3 of 6 records: 1 new" in output
+    assert before.items() < snapshot(out).items()
+
+    before = snapshot(out)
+    status, output = run(data, "--redo-stale")
+    assert status == 3
+    assert "Its stale sample is now hs_2.safetensors.stale" in output
+    after = snapshot(out)
+    assert after["hs_2.safetensors.stale"] == before["hs_2.safetensors"]
+    assert [n for n in range(6) if after.get(f := f"hs_{n}.safetensors") != before[f]] == [0, 2, 3]
+    from transformers import AutoTokenizer
+
+    sailor = AutoTokenizer.from_pretrained(capture.model).apply_chat_template(PLAIN["sharegpt"][1])
+    check_file(capture, out, 0, sailor["input_ids"])
+    assert check_file(capture, out, 3, [7, 8])["loss_mask"].tolist() == [False, True]
+
+    status, output = run(data)
+    assert (status, snapshot(out)) == (3, after)
+    assert "0 new (0 tokens), 5 from before, 1 bad" in output
+
+
+def test_a_folder_of_format_1_is_not_taken_for_stale_when_the_input_is_other(run, out):
+    restore("capture-1-stale", run, out)
+    before, text = snapshot(out), (STORED / "capture-1-stale.jsonl").read_text()
+    status, output = run(text.replace("Ahoy", "Avast").splitlines(), "--redo-stale")
+    assert (status, snapshot(out)) == (1, before)
+    assert "other input: hs_0.safetensors" in output
+
+
+def test_formats_give_the_same_samples_and_a_cut_shard_loses_none(run, out, tmp_path):
+    records = [PLAIN["sharegpt"][0], PLAIN["alpaca"][0], {"prompt": "A", "completion": " b"}]
+    samples = []
+    for suffix in ("jsonl", "parquet", "jsonl.gz"):
+        shutil.rmtree(out, ignore_errors=True)
+        (folder := tmp_path / suffix).mkdir()
+        (folder / f"0.{suffix}").write_bytes(FORMATS[suffix](records))
+        assert run(folder)[0] == 0
+        saved = [load_file(out / f"hs_{index}.safetensors") for index in range(3)]
+        samples.append([(one["token_ids"].tolist(), one["loss_mask"].tolist()) for one in saved])
+    assert samples[0] == samples[1] == samples[2]
+
+    before, more = snapshot(out), gzip.compress(IDS[0].encode())
+    (folder / "1.jsonl.gz").write_bytes(more[:-3])
+    status, output = run(folder)
+    assert (status, snapshot(out)) == (1, before)
+    assert f"{folder / '1.jsonl.gz'} is cut short or damaged" in output
+    (folder / "1.jsonl.gz").write_bytes(more)
+    assert "1 new (2 tokens), 3 from before" in run(folder)[1]
+
+
+def test_a_dry_run_shows_the_mask_and_writes_nothing(run, out, tmp_path):
+    hostile = {"prompt": "\x1b[2J\r\x9b\u202e\n  loss | é", "completion": "\n🙂", "\x07": 1}
+    lines = [json.dumps(PLAIN["sharegpt"][0]), json.dumps(hostile), "{", "never read"]
+    status, output = run(lines, "--dry-run")
+    assert (status, out.exists()) == (3, False)
+    assert output.replace(f"{tmp_path}/", "").splitlines() == [
+        "data.jsonl, line 1 (record 0): 23 tokens, 3 in the loss mask",
+        r"       | <|im_start|>system\n",
+        r"       | Be a sailor.<|im_end|>\n",
+        r"       | <|im_start|>user\n",
+        r"       | Hi<|im_end|>\n",
+        r"       | <|im_start|>assistant\n",
+        r"  loss | Ahoy<|im_end|>",
+        r"       | \n",
+        "",
+        "data.jsonl, line 2 (record 1): 16 tokens, 3 in the loss mask",
+        r"       | \x1b[2J\r\x9b\u202e\n",
+        r"       |   loss | é",
+        r"  loss | \n",
+        r"  loss | 🙂",
+        "",
+        "data.jsonl, line 3 (record 2): not JSON: Expecting property name enclosed in double "
+        "quotes (column 2)",
+        "",
+        "Bad records: 1 of these 3.",
+        r"These fields are not used, first in record 1: '\x07'",
+    ]
+    assert run(lines, "--dry-run", "--show", "1")[0] == 0
+    assert run(lines, "--show", "1")[0] == 2
 
 
 def test_what_stops_a_run_is_named(run, out):

@@ -1,227 +1,219 @@
-"""The records of a JSON Lines or JSON file, read one at a time and in any order."""
+"""The records of data files, read one at a time and in any order, in bounded memory.
 
-import codecs
+One pass writes each record's place to an index on disk. Plain JSON Lines is then read where it is.
+The other formats cannot be read from the middle, so that pass copies their records to disk too.
+"""
+
+import bz2
+import gzip
+import importlib
 import io
 import json
+import logging
+import lzma
 import os
-import re
+import pickle
+import struct
+import tempfile
+import weakref
 import zlib
-from array import array
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, TextIO
+from collections.abc import Callable, Iterator
+from itertools import islice
+from multiprocessing import context, reduction
+from typing import Any, NamedTuple, TextIO
 
 from kvferry.errors import ConfigError
+from kvferry.hidden.data import json_text
+from kvferry.hidden.data.shards import find_shards
 from kvferry.hidden.errors import BadSample
 
-MAX_RECORD_CHARS = 64 << 20
-_CHUNK_CHARS = 1 << 20
-# A byte-order mark turns up in mid-file where files were joined, and Ctrl-Z ends a DOS file.
-_BLANK = " \t\r\n\ufeff\x1a\xa0"
-_GAP = re.compile(f"[{_BLANK},]*")
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_OTHER_FORMATS = {
-    b"\x1f\x8b": "gzip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"PK\x03\x04": "zip",
-    b"PAR1": "Parquet",
-    b"\xff\xff\xff\xff": "Arrow",
+_TABLES = {b"PAR1": "Parquet", b"ARROW1": "Arrow file", b"\xff\xff\xff\xff": "Arrow stream"}
+_COMPRESSED: dict[bytes, Callable[[str], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda path: _tables(path).decompress_zstd(path),
 }
-_JSON = json.JSONDecoder(strict=False)  # A bare tab in a string can mean only a tab.
+_REFUSED = {
+    (0, b"PK\x03\x04"): "a zip archive; unpack it",
+    (257, b"ustar\0"): "a tar archive; unpack it",
+    (257, b"ustar  \0"): "a tar archive; unpack it",
+    (0, b"version https://git-lfs"): "a Git LFS pointer; fetch the data with `git lfs pull`",
+}
+_BINARY_SUFFIXES = (".parquet", ".arrow", ".gz", ".bz2", ".xz", ".zst", ".zstd")
+_IN_PLACE, _COPIED, _ROW, _TOO_LONG = range(4)
+_ENTRY = struct.Struct("=BIqqqI")  # The kind, shard, line or row, offset, size and checksum.
 
-# A file is cut into fragments that add up to it: (text, kind).
-_Fragment = tuple[str, str]
-_RECORD, _OVERSIZED, _BETWEEN = "record", "oversized", "between"
+logger = logging.getLogger(__name__)
+
+
+class _Found(NamedTuple):
+    kind: int
+    line: int
+    data: bytes
+    offset: int = 0
 
 
 class RecordFile:
-    """A sequence of JSON values. One pass finds them, and only their places stay in memory."""
+    """A sequence of the values in files, globs or folders. `limit` stops the reading early."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(path)
-        self._path = Path(path).absolute()
-        self._lines, self._offsets, self._sizes = array("q"), array("q"), array("q")
-        self._checksums = array("I")
-        try:
-            self._encoding = self._find_encoding()
-            self._scan()
-        except OSError as error:
-            raise ConfigError(f"cannot read {self.name}: {error.strerror}") from None
-        except UnicodeError:
-            raise ConfigError(f"{self.name} is cut short, or not {self._encoding}") from None
+    def __init__(self, *paths: str | os.PathLike[str], limit: int | None = None) -> None:
+        self._names = [name for path in paths for name in find_shards(os.fspath(path))]
+        self._paths = [os.path.join(os.getcwd(), name) for name in self._names]
+        self._limit = limit
+        self._checksum = self._length = 0
+        self._scan()
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return self._length
 
     def __getitem__(self, index: int) -> Any:
         """Raises BadSample if this record cannot be read, which says nothing about the others."""
-        if self._sizes[index] < 0:
-            raise BadSample(f"the line has more than {MAX_RECORD_CHARS:,} characters")
+        kind, shard, _, offset, size, checksum = self._entry(index)
+        if kind == _TOO_LONG:
+            raise BadSample(f"the line has more than {json_text.MAX_RECORD_CHARS:,} characters")
         try:
-            return _JSON.decode(self._bytes(index).decode(self._encoding).strip(_BLANK))
-        except UnicodeDecodeError:
-            raise BadSample(f"the text is not {self._encoding}; save the file as UTF-8") from None
-        except json.JSONDecodeError as error:
-            raise BadSample(f"not JSON: {error.msg} (column {error.colno})") from None
-        except ConfigError:
-            raise
-        except (ValueError, RecursionError):
-            raise BadSample("the JSON is nested too deeply, or has an enormous number") from None
+            if kind == _IN_PLACE:
+                with open(self._paths[shard], "rb") as file:
+                    data = os.pread(file.fileno(), size, offset)
+            else:
+                data = os.pread(self._copies, size, offset)
+        except OSError as error:
+            raise ConfigError(f"cannot read {self._names[shard]}: {error.strerror}") from None
+        if zlib.crc32(data) != checksum:
+            raise ConfigError(f"{self._names[shard]} changed while it was in use")
+        # Only `_scan` wrote these pickles, to a file that has no name.
+        return pickle.loads(data) if kind == _ROW else _decode(data)
 
     def place(self, index: int) -> str:
+        kind, shard, line, *_ = self._entry(index)
         # A JSON array can be all on one line.
-        return f"{self.name}, line {self._lines[index]} (record {index})"
+        return f"{self._names[shard]}, {'row' if kind == _ROW else 'line'} {line} (record {index})"
 
-    def _bytes(self, index: int) -> bytes:
-        try:
-            with self._path.open("rb") as file:
-                file.seek(self._offsets[index])
-                data = file.read(self._sizes[index])
-        except OSError as error:
-            raise ConfigError(f"cannot read {self.name}: {error.strerror}") from None
-        if zlib.crc32(data) != self._checksums[index]:
-            raise ConfigError(f"{self.name} changed while it was in use")
-        return data
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is being spawned shares our files. Any other copy reads the data again."""
+        spawning = context.get_spawning_popen() is not None
+        shared = [reduction.DupFd(fd) for fd in (self._index, self._copies) if spawning]
+        return self.__dict__ | {"_shared": shared}
 
-    def _find_encoding(self) -> str:
-        if self._path.exists() and not self._path.is_file():
-            raise ConfigError(f"{self.name} is not a regular file")
-        with self._path.open("rb") as file:
-            head = file.read(4)
-        for magic, kind in _OTHER_FORMATS.items():
-            if head.startswith(magic):
-                raise ConfigError(f"{self.name} is a {kind} file, not JSON Lines or JSON")
-        for mark, encoding in _BOMS:
-            if head.startswith(mark):
-                return encoding
-        return json.detect_encoding(head).removesuffix("-sig")
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        shared = state.pop("_shared")
+        self.__dict__.update(state)
+        if shared:
+            self._keep(*(fd.detach() for fd in shared))
+            return
+        self._checksum = self._length = 0
+        self._scan()
+        if self._checksum != state["_checksum"]:
+            raise ConfigError(f"{', '.join(self._names[:3])} changed while it was in use")
+
+    def _entry(self, index: int) -> tuple[int, ...]:
+        at = range(self._length)[index] * _ENTRY.size
+        return _ENTRY.unpack(os.pread(self._index, _ENTRY.size, at))
 
     def _scan(self) -> None:
-        # Bytes that are not text pass through here, so that they spoil only their own record.
-        errors = "surrogateescape" if self._encoding == "utf-8" else "surrogatepass"
-        line, offset = 1, 0
-        with io.TextIOWrapper(self._path.open("rb"), self._encoding, errors, newline="") as file:
+        try:
+            with tempfile.TemporaryFile() as index, tempfile.TemporaryFile() as copies:
+                for shard, (kind, line, data, offset) in islice(self._find(), self._limit):
+                    if kind != _IN_PLACE:
+                        offset = copies.tell()
+                        copies.write(data)
+                    index.write(_ENTRY.pack(kind, shard, line, offset, len(data), zlib.crc32(data)))
+                    self._checksum = zlib.crc32(data, self._checksum)
+                    self._length += 1
+                self._keep(os.dup(index.fileno()), os.dup(copies.fileno()))
+        except OSError as error:
+            raise ConfigError(
+                f"cannot write a temporary copy of the records: {error.strerror}; "
+                "set TMPDIR to a folder with room for them"
+            ) from None
+
+    def _keep(self, index: int, copies: int) -> None:
+        self._index, self._copies = index, copies
+        for descriptor in (index, copies):
+            weakref.finalize(self, os.close, descriptor).atexit = False
+
+    def _find(self) -> Iterator[tuple[int, _Found]]:
+        for shard, (name, path) in enumerate(zip(self._names, self._paths, strict=True)):
+            if os.path.exists(path) and not os.path.isfile(path):
+                raise ConfigError(f"{name} is not a regular file")
+            before = self._length
             try:
-                for text, kind in _fragments(file):
-                    data = text.encode(self._encoding, errors)
-                    if kind != _BETWEEN:
-                        self._lines.append(line)
-                        self._offsets.append(offset)
-                        self._sizes.append(len(data) if kind == _RECORD else -1)
-                        self._checksums.append(zlib.crc32(data))
-                    line += _line_ends(text)
-                    offset += len(data)
-            except _DocumentError as error:
-                line += _line_ends(error.text_before)
-                raise ConfigError(f"{self.name}, line {line}: not JSON: {error}") from None
+                for found in _read(name, path, is_last=shard == len(self._names) - 1):
+                    yield shard, found
+            except ConfigError:
+                raise
+            except json_text.DocumentError as error:
+                raise ConfigError(f"{name}, {error}") from None
+            except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+                if isinstance(error, OSError) and error.errno:
+                    raise ConfigError(f"cannot read {name}: {error.strerror}") from None
+                raise ConfigError(f"{name} is cut short or damaged: {error}") from None
+            if self._length == before and len(self._names) > 1:
+                logger.warning("%r holds no records", name)
 
 
-class _DocumentError(Exception):
-    """After a syntax error in a JSON document, nothing says where the next record starts."""
+def _read(name: str, path: str, is_last: bool) -> Iterator[_Found]:
+    with open(path, "rb") as file:
+        head = file.read(8)
+    for magic, kind in _TABLES.items():
+        if head.startswith(magic):
+            for number, row in enumerate(_tables(name).read_rows(path, kind), 1):
+                yield _Found(_ROW, number, pickle.dumps(row))
+            return
+    decompress = next((how for magic, how in _COMPRESSED.items() if head.startswith(magic)), None)
+    opener = decompress or (lambda path: open(path, "rb"))  # noqa: SIM115
+    with opener(path) as file:
+        head = file.read(512)
+    for (at, magic), what in _REFUSED.items():
+        if head.startswith(magic, at):
+            raise ConfigError(f"{name} is {what}")
+    encoding = json.detect_encoding(head[:4]).removesuffix("-sig")
+    # Bytes that are not text pass through here, so that they spoil only their own record.
+    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    looks_like_json = head.decode(encoding, "ignore").lstrip(json_text.BLANK)[:1] in tuple('{["')
+    if name.endswith(_BINARY_SUFFIXES) and not (decompress or looks_like_json):
+        raise ValueError("it does not start as such a file does")
+    with io.TextIOWrapper(opener(path), encoding, errors, newline="") as file:
+        is_document = json_text.is_document(file)
+    with io.TextIOWrapper(opener(path), encoding, errors, newline="") as file:
+        if is_document:
+            for line, text in json_text.values(file):
+                yield _Found(_COPIED, line, text.encode("utf-8", errors))
+        else:
+            in_place = encoding == "utf-8" and not decompress
+            yield from _read_lines(file, errors, _IN_PLACE if in_place else _COPIED, is_last)
 
-    def __init__(self, reason: str, text_before: str = "") -> None:
-        super().__init__(reason)
-        self.text_before = text_before
+
+def _read_lines(file: TextIO, errors: str, kind: int, is_last: bool) -> Iterator[_Found]:
+    offset = too_long = 0
+    for line, text in json_text.lines(file):
+        data = text.encode("utf-8", errors)
+        if line != too_long and len(text) >= json_text.MAX_RECORD_CHARS:
+            too_long = line
+            yield _Found(_TOO_LONG, line, b"")
+        elif line != too_long and text.strip(json_text.BLANK):
+            # To go on would number the next shard's records wrongly.
+            if not (is_last or text.endswith(("\n", "\r")) or json_text.is_json(text)):
+                raise ValueError(f"it ends in the middle of line {line}")
+            yield _Found(kind, line, data, offset)
+        offset += len(data)
 
 
-def _line_ends(text: str) -> int:
-    return text.count("\n") or text.count("\r")
-
-
-def _fragments(file: TextIO) -> Iterator[_Fragment]:
-    head = file.read(_CHUNK_CHARS).lstrip(_BLANK)
-    file.seek(0)
-    first, *rest = re.split("[\r\n]", head, maxsplit=1)
-    first, more = first.strip(_BLANK), "".join(rest).strip(_BLANK)
-    if not first.startswith(("[", "{")) and re.match(r"\[ *[\r\n]", more):
-        # Read as JSON Lines, it would give an error for each line and none that names the cause.
-        raise _DocumentError("a comment or other text comes before the array")
-    if first.startswith("["):
-        is_document = not (more and first.endswith("]") and _is_json(first))
-    else:
-        is_document = first.startswith("{") and first.endswith(("{", "["))
-    return _Document(file).fragments() if is_document else _lines(file)
-
-
-def _is_json(text: str) -> bool:
+def _decode(data: bytes) -> Any:
     try:
-        _JSON.decode(text)
+        return json_text.DECODER.decode(data.decode().strip(json_text.BLANK))
+    except UnicodeDecodeError:
+        raise BadSample("the text is not Unicode; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise BadSample(f"not JSON: {error.msg} (column {error.colno})") from None
     except (ValueError, RecursionError):
-        return False
-    return True
+        raise BadSample("the JSON is nested too deeply, or has an enormous number") from None
 
 
-def _lines(file: TextIO) -> Iterator[_Fragment]:
-    while line := file.readline(MAX_RECORD_CHARS):
-        if len(line) < MAX_RECORD_CHARS:
-            yield line, _RECORD if line.strip(_BLANK) else _BETWEEN
-            continue
-        yield line, _OVERSIZED
-        while not line.endswith(("\n", "\r")) and (line := file.readline(_CHUNK_CHARS)):
-            yield line, _BETWEEN
-
-
-class _Document:
-    """Cuts up an array of records, or indented objects one after another, in bounded memory."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-        self._text = ""
-        self._at = 0
-
-    def fragments(self) -> Iterator[_Fragment]:
-        yield from self._gap()
-        in_array = self._next() == "["
-        if in_array:
-            yield self._take(self._at + 1), _BETWEEN
-            yield from self._gap()
-        while self._next() not in ("", "]"):
-            yield self._value(), _RECORD
-            yield from self._gap()
-        if in_array:
-            if not self._next():
-                raise _DocumentError("the file ends inside the array")
-            yield self._take(self._at + 1), _BETWEEN
-            yield from self._gap()
-        if self._next():
-            raise _DocumentError("there is more after the end of the records")
-
-    def _gap(self) -> Iterator[_Fragment]:
-        while True:
-            gap = _GAP.match(self._text, self._at)
-            assert gap is not None
-            yield self._take(gap.end()), _BETWEEN
-            if self._next() or not self._read_more():
-                return
-
-    def _value(self) -> str:
-        while True:
-            try:
-                _, end = _JSON.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                before = self._text[self._at : error.pos]
-                if len(self._text) - self._at > MAX_RECORD_CHARS or not self._read_more():
-                    raise _DocumentError(error.msg, before) from None
-            except (ValueError, RecursionError):
-                raise _DocumentError("it is nested too deeply, or has an enormous number") from None
-            else:
-                if end < len(self._text) or not self._read_more():  # A number may go on.
-                    return self._take(end)
-
-    def _next(self) -> str:
-        return self._text[self._at : self._at + 1]
-
-    def _take(self, end: int) -> str:
-        text, self._at = self._text[self._at : end], end
-        return text
-
-    def _read_more(self) -> bool:
-        more = self._file.read(max(_CHUNK_CHARS, len(self._text) - self._at))
-        if more:
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
+def _tables(name: str) -> Any:
+    """Loaded on first use, since JSON needs no pyarrow."""
+    try:
+        return importlib.import_module("kvferry.hidden.data.tables")
+    except ModuleNotFoundError:
+        raise ConfigError(f"reading {name} needs pyarrow: pip install pyarrow") from None

@@ -9,12 +9,14 @@ in exactly one way, and what lies between them is the assistant's. Anything else
 Token ids are held as the characters of a string here, for its fast searches.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from kvferry.hidden.data.records import Chat, Message
+from kvferry.hidden.data.records import Chat
 from kvferry.hidden.data.tokenizers import Tokenizer
+from kvferry.hidden.data.turns import Message
 from kvferry.hidden.errors import BadSample
 
 # Digits are one token in any vocabulary, and do not merge with their neighbours.
@@ -48,6 +50,8 @@ class LossMasker:
         """True from after each generation prompt up to and including the end-of-turn token."""
         if not chat.trained:
             raise _no_mask("the conversation has no turn of the assistant")
+        if chat.no_mask:
+            raise _no_mask(chat.no_mask)
         traits = self._traits = self._traits or self._probe_template()
         *leading, last = self._between_placeholders(chat.messages, chat.tools, "assistant")
         self._check_tool_results_are_framed(chat)
@@ -65,7 +69,7 @@ class LossMasker:
         head, tail = self._between_placeholders(
             [*question, {"role": "assistant"}], None, "assistant"
         )
-        shared = _common_prefix_length(head, prompt)
+        shared = common_prefix_length(head, prompt)
         opening = head[shared:]
         if self._frame(prompt[shared:]).before:
             # The prompt's own white space, split otherwise now that something follows it.
@@ -105,7 +109,7 @@ class LossMasker:
 
     def _is_blank(self, token: str) -> bool:
         if token not in self._blank:
-            self._blank[token] = not self._tokenizer.decode(ord(token)).strip()
+            self._blank[token] = not self._tokenizer.decode([ord(token)]).strip()
         return self._blank[token]
 
 
@@ -124,11 +128,11 @@ def _spans(text: str, frames: list[_Frame], closes: bool) -> list[tuple[int, int
     spans = []
     for turn, (left, right) in enumerate(pairwise(frames)):
         start, stop = places[turn] + len(left.core), places[turn + 1]
-        start += _common_prefix_length(text[start:stop], left.after)
+        start += common_prefix_length(text[start:stop], left.after)
         if closes and right.core:
             stop += 1
         else:
-            stop -= _common_prefix_length(text[start:stop][::-1], right.before[::-1])
+            stop -= common_prefix_length(text[start:stop][::-1], right.before[::-1])
         spans.append((start, stop))
     return spans
 
@@ -164,7 +168,7 @@ def _as_text(ids: list[int]) -> str:
     return "".join(map(chr, ids))
 
 
-def _common_prefix_length(one: str, other: str) -> int:
+def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
     differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))
 

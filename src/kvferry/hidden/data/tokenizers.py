@@ -1,53 +1,73 @@
 """A model's tokenizer and chat template: the engine's, or a local one."""
 
+import copy
 import json
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from kvferry.hidden.client import HiddenStateClient
-from kvferry.hidden.data.records import Message
+from kvferry.hidden.data.turns import Message
 from kvferry.hidden.errors import BadSample
 
 
 class Tokenizer(Protocol):
     """What building samples needs of a tokenizer."""
 
-    def text(self, text: str) -> list[int]: ...
+    def text(self, text: str, *, special_tokens: bool = True) -> list[int]: ...
 
     def chat(
         self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False
     ) -> list[int]:
         """With `prompt`, the result ends where the assistant would start to write."""
 
-    def decode(self, token: int) -> str: ...
+    def decode(self, ids: list[int]) -> str: ...
+
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        """A copy that passes these to the chat template too."""
 
 
-class EngineTokenizer:
+class _WithOptions:
+    _options: dict[str, Any]
+
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        other = copy.copy(self)
+        other._options = {**self._options, **options}
+        return other
+
+
+class EngineTokenizer(_WithOptions):
     """Tokenizes by the engine's /tokenize route."""
 
     def __init__(self, client: HiddenStateClient, template_options: Mapping[str, Any]) -> None:
         self._client = client
         self._options = dict(template_options)
 
-    def text(self, text: str) -> list[int]:
-        return list(self._client.post("/tokenize", {"prompt": text})["tokens"])
+    def text(self, text: str, *, special_tokens: bool = True) -> list[int]:
+        body = {"prompt": text, "add_special_tokens": special_tokens}
+        return list(self._client.post("/tokenize", body)["tokens"])
 
     def chat(
         self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False
     ) -> list[int]:
+        # vLLM reorders the keys of `tools`, adds nulls and drops what it does not know. The
+        # template's arguments take their place, and reach it as they are.
+        options = self._options | ({"tools": tools} if tools else {})
         body = {
             "messages": [_for_the_api(message) for message in messages],
             "tools": tools,
             "add_generation_prompt": prompt,
-            "chat_template_kwargs": self._options or None,
+            "chat_template_kwargs": options or None,
         }
-        return list(self._client.post("/tokenize", body)["tokens"])
+        try:
+            return list(self._client.post("/tokenize", body)["tokens"])
+        except BadSample as error:
+            raise _refused(error) from None
 
-    def decode(self, token: int) -> str:
-        return str(self._client.post("/detokenize", {"tokens": [token]})["prompt"])
+    def decode(self, ids: list[int]) -> str:
+        return str(self._client.post("/detokenize", {"tokens": ids})["prompt"])
 
 
-class LocalTokenizer:
+class LocalTokenizer(_WithOptions):
     """Wraps a tokenizer of Transformers."""
 
     def __init__(self, tokenizer: Any, template_options: Mapping[str, Any]) -> None:
@@ -56,8 +76,8 @@ class LocalTokenizer:
         self._tokenizer = tokenizer
         self._options = dict(template_options)
 
-    def text(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text))
+    def text(self, text: str, *, special_tokens: bool = True) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=special_tokens))
 
     def chat(
         self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False
@@ -67,11 +87,15 @@ class LocalTokenizer:
                 messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self._options
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            raise BadSample(f"the chat template refused the conversation: {error}") from error
+            raise _refused(error) from error
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
-    def decode(self, token: int) -> str:
-        return str(self._tokenizer.decode([token]))
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids))
+
+
+def _refused(error: Exception) -> BadSample:
+    return BadSample(f"the chat template refused the conversation: {error}")
 
 
 def _for_the_api(message: Message) -> Message:

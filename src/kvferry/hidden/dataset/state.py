@@ -1,5 +1,6 @@
 """Which records a rank gets in an epoch, and which of them its trainer has consumed."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvferry.errors import UsageError
+from kvferry.hidden.data.source import RecordSource
 
 Uneven = Literal["exact", "pad", "drop"]
 
@@ -129,6 +131,30 @@ class ResumeState:
         self._reset(state.epoch)
         for start, stop in state.consumed:
             self._consumed.numpy()[share[start:stop]] = True
+
+    def load_any_reading(
+        self, stored: Any, identity: Mapping[str, Any], records: RecordSource, redo_stale: bool
+    ) -> list[int]:
+        """Like `load`, but also takes a state whose `data_id` is of kvferry 0.1's reading.
+
+        Returns the records that were consumed in that reading and are read differently now.
+        """
+        data_id = _read(stored).of.get("data_id")
+        if data_id == identity["data_id"] or data_id != records.first_data_id():
+            self.load(stored, identity)
+            return []
+        self.load(stored, {**identity, "data_id": data_id})
+        stale = records.read_differently(map(int, np.flatnonzero(self._consumed.numpy())))
+        if redo_stale:
+            self._consumed.numpy()[stale] = False
+        elif stale:
+            warnings.warn(
+                f"{len(stale)} of this epoch's consumed records are read differently than when the "
+                f"state was saved, starting with {stale[:10]}. To get just those again, pass "
+                "redo_stale=True to load_state_dict.",
+                stacklevel=3,
+            )
+        return stale
 
     def _of(self, identity: Mapping[str, Any]) -> dict[str, Any]:
         return _plain(self._sharding) | _plain(identity)

@@ -7,13 +7,16 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from kvferry.errors import ConfigError
+from kvferry.hidden.data.records import Tokens
 from kvferry.hidden.sample import Sample
 from kvferry.protocol.capture import Source
 
@@ -21,7 +24,9 @@ FORMAT_VERSION = 1
 MANIFEST = "kvferry-capture.json"
 _SCRATCH = ".kvferry-partial"
 _RECORD_KEY = "kvferry_record"
-_SAMPLE_NAME = re.compile(r"hs_(0|[1-9][0-9]*)\.safetensors")
+# Which reading of records made a sample. Those of kvferry 0.1 lack it, and may be stale.
+_READING_KEY, _READING = "kvferry_reading", "2"
+_SAMPLE_NAME = re.compile(r"hs_(0|[1-9][0-9]{0,17})\.safetensors")
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,6 +44,14 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
+class Saved(NamedTuple):
+    """What a sample's file says of its origin."""
+
+    record: int
+    digest: str | None
+    is_first_reading: bool
+
+
 class OutputFolder:
     """A folder of samples, locked by one run. A file that has its final name is complete."""
 
@@ -46,21 +59,21 @@ class OutputFolder:
         self._path = path
         self._descriptor = descriptor
 
-    def resume(
-        self, manifest: Manifest, max_tokens: int, digest_of: Callable[[int], str | None]
-    ) -> set[int]:
-        """Return the records that are done. A folder that is refused stays as it was."""
-        names = (_SAMPLE_NAME.fullmatch(name) for name in os.listdir(self._path))
-        present = sorted(int(name[1]) for name in names if name)
-        if present:
-            self._check_manifest(manifest)
-        done = {index for index in present if self._is_done(index, digest_of(index), max_tokens)}
-        for index in set(present) - done:
+    def resume(self, manifest: Manifest, max_tokens: int, check: Callable[[Saved], None]) -> None:
+        """Pass each complete sample to `check`. If anything raises, the folder stays as it was."""
+        damaged = []
+        for count, index in enumerate(map(int, self._present())):
+            if count == 0:
+                self._check_manifest(manifest)
+            if saved := self._read_header(index, max_tokens):
+                check(saved)
+            else:
+                damaged.append(index)
+        for index in damaged:
             self._file(index).unlink()
         text = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
         self._publish(MANIFEST, lambda path: path.write_bytes(text))
         os.fsync(self._descriptor)  # No sample may outlive a power cut that the manifest does not.
-        return done
 
     def write(self, sample: Sample, record_digest: str) -> None:
         assert sample.index is not None
@@ -69,10 +82,23 @@ class OutputFolder:
             tensors["loss_mask"] = sample.loss_mask
 
         def save(path: Path) -> None:
-            save_file(tensors, path, {_RECORD_KEY: record_digest})
+            save_file(tensors, path, {_RECORD_KEY: record_digest, _READING_KEY: _READING})
             shutil.copymode(self._path / MANIFEST, path)  # safetensors ignores the umask.
 
         self._publish(self._file(sample.index).name, save)
+
+    def tokens(self, index: int) -> Tokens:
+        with safe_open(self._file(index), "pt") as file:
+            masked = "loss_mask" in file.keys()  # noqa: SIM118
+            mask = file.get_tensor("loss_mask").tolist() if masked else None
+            return Tokens(file.get_tensor("token_ids").tolist(), mask)
+
+    def set_aside(self, index: int) -> str:
+        """Keep a sample under a name that no trainer reads, and return that name."""
+        return self._file(index).replace(f"{self._file(index)}.stale").name
+
+    def refusal(self, reason: str) -> ConfigError:
+        return ConfigError(f"{self._path} {reason}; choose another folder")
 
     def _publish(self, name: str, write: Callable[[Path], object]) -> None:
         partial = self._path / _SCRATCH / name
@@ -89,7 +115,7 @@ class OutputFolder:
             del ours["truncated_to"]  # Nothing was cut, so a rerun may truncate.
         for name, value in ours.items():
             if theirs[name] != value:
-                raise self._refusal(f"was made with {name} {theirs[name]!r}, not {value!r}")
+                raise self.refusal(f"was made with {name} {theirs[name]!r}, not {value!r}")
 
     def _read_manifest(self) -> Manifest:
         try:
@@ -97,31 +123,29 @@ class OutputFolder:
             if (version := msgspec.json.decode(text, type=_Versioned).version) == FORMAT_VERSION:
                 return msgspec.json.decode(text, type=Manifest)
         except FileNotFoundError:
-            raise self._refusal(f"holds samples but no {MANIFEST}") from None
+            raise self.refusal(f"holds samples but no {MANIFEST}") from None
         except ValueError as error:
-            raise self._refusal(f"has a damaged {MANIFEST} ({error})") from None
-        raise self._refusal(f"has format {version}, and this kvferry writes {FORMAT_VERSION}")
+            raise self.refusal(f"has a damaged {MANIFEST} ({error})") from None
+        raise self.refusal(f"has format {version}, and this kvferry writes {FORMAT_VERSION}")
 
-    def _is_done(self, index: int, digest: str | None, max_tokens: int) -> bool:
+    def _present(self) -> NDArray[np.int64]:
+        with os.scandir(self._path) as entries:
+            names = (_SAMPLE_NAME.fullmatch(entry.name) for entry in entries)
+            return np.sort(np.fromiter((int(name[1]) for name in names if name), np.int64))
+
+    def _read_header(self, index: int, max_tokens: int) -> Saved | None:
         try:
             with safe_open(self._file(index), "pt") as file:
-                made_from = (file.metadata() or {}).get(_RECORD_KEY)
+                metadata = file.metadata() or {}
                 (tokens,) = file.get_slice("token_ids").get_shape()
         except SafetensorError:
-            return False  # For example, an interrupted copy.
-        if digest is None or made_from != digest:
-            raise self._refusal(
-                f"was made from other input: {self._file(index).name} is not of record {index}"
-            )
+            return None  # For example, an interrupted copy.
         if tokens > max_tokens:
-            raise self._refusal(f"holds a sample of {tokens} tokens, and the limit is {max_tokens}")
-        return True
+            raise self.refusal(f"holds a sample of {tokens} tokens, and the limit is {max_tokens}")
+        return Saved(index, metadata.get(_RECORD_KEY), _READING_KEY not in metadata)
 
     def _file(self, index: int) -> Path:
         return self._path / f"hs_{index}.safetensors"
-
-    def _refusal(self, reason: str) -> ConfigError:
-        return ConfigError(f"{self._path} {reason}; choose another folder")
 
 
 @contextmanager
