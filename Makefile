@@ -124,6 +124,7 @@ bench: setup $(DONE)/dev $(DONE)/transports $(DONE)/sglang-transports $(DONE)/sm
 	$(BIN)/python -m benchmarks.overload
 	$(BIN)/python -m benchmarks.reuse $(if $(TRACES),--traces $(TRACES))
 	$(BIN)/python -m benchmarks.hidden_states
+	$(BIN)/python -m benchmarks.records
 	$(SGLANG)/bin/python -m benchmarks.sglang_transfer
 
 chaos: setup
@@ -138,7 +139,7 @@ $(DONE)/engine: $(DONE)/venv $(PINS) $(wildcard requirements/engine-*.txt) scrip
 	@scripts/install-engine $(VENV) $(ENGINE)
 	@touch $@
 
-$(DONE)/project: $(DONE)/venv $(PINS) pyproject.toml $(NATIVE)
+$(DONE)/project: $(DONE)/venv $(PINS) requirements/project.txt pyproject.toml $(NATIVE)
 	@echo "Building kvferry."
 	@$(INSTALL) -r requirements/project.txt
 	@$(BIN)/python -m compileall -q src

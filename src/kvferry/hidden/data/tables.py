@@ -86,7 +86,9 @@ def _restorer(kind: Any, name: str = "", decode_json: bool = True) -> Any:
         )
     if pa.types.is_map(kind):
         item = _restorer(kind.item_type, "", decode_json)
-        return lambda value: value and {key: item(one) for key, one in dict(value).items()}
+        return lambda value: (
+            None if value is None else {key: item(one) for key, one in dict(value).items()}
+        )
     if pa.types.is_nested(kind) and hasattr(kind, "value_type"):
         item = _restorer(kind.value_type, "", decode_json)
         if item is not _same:

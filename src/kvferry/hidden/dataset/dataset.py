@@ -1,6 +1,5 @@
 """`HiddenStateDataset`: the samples of a sequence of records, shared among ranks and workers."""
 
-import hashlib
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -13,10 +12,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from kvferry.errors import UsageError
 from kvferry.hidden.client import HiddenStateClient
-from kvferry.hidden.data import records
 from kvferry.hidden.data.builder import SampleBuilder
 from kvferry.hidden.data.files import RecordFile
 from kvferry.hidden.data.prefetch import prefetched
+from kvferry.hidden.data.source import RecordSource
 from kvferry.hidden.dataset.state import ResumeState, Sharding, Uneven
 from kvferry.hidden.errors import BadSample
 from kvferry.hidden.sample import Sample
@@ -28,10 +27,9 @@ MAX_PREFETCH = 256
 class HiddenStateDataset(IterableDataset, Closable):  # type: ignore[misc]
     """Yields a `Sample` for each record of `data`, once an epoch across all workers and ranks.
 
-    `data` is a sequence of records, or the path of a JSON Lines or JSON file of them. A record is
-    token ids, a text, a conversation, or an object with `input_ids`, `messages`, `conversations`
-    or `text`. Nothing is ever skipped: an engine's fault is retried until `timeout_s`, and a
-    record that cannot work raises `BadSample`. docs/hidden-states.md describes every option.
+    `data` is a sequence of records, or the path of a file, a folder or a glob, as described in
+    docs/training-data.md. Nothing is ever skipped: an engine's fault is retried until `timeout_s`,
+    and a record that cannot work raises `BadSample`. docs/hidden-states.md describes every option.
     """
 
     def __init__(
@@ -60,7 +58,7 @@ class HiddenStateDataset(IterableDataset, Closable):  # type: ignore[misc]
     ) -> None:
         if not 1 <= prefetch <= MAX_PREFETCH:
             raise UsageError(f"prefetch must be from 1 to {MAX_PREFETCH}, not {prefetch}")
-        self._data = _as_sequence(data)
+        self._data = RecordSource(_as_sequence(data))
         self._data_id = data_id
         self._prefetch = prefetch
         rank, world_size = _rank_and_world_size(rank, world_size)
@@ -125,24 +123,26 @@ class HiddenStateDataset(IterableDataset, Closable):  # type: ignore[misc]
         """This rank's epoch and what was marked consumed of it. It is small and JSON-safe."""
         return self._state.save(self._identity())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from a state, which must be of the same data, order, rank and source."""
-        self._state.load(state, self._identity())
+    def load_state_dict(self, state: Mapping[str, Any], *, redo_stale: bool = False) -> list[int]:
+        """Resume from a state, which must be of the same data, order, rank and source.
+
+        Returns the consumed records that were read differently when the state was saved. With
+        `redo_stale`, they come again.
+        """
+        return self._state.load_any_reading(state, self._identity(), self._data, redo_stale)
 
     def close(self) -> None:
         self._client.close()
 
     def _sample(self, index: int) -> Sample:
         try:
-            return self._builder.sample(records.parse(self._data[index]), index)
+            return self._builder.sample(self._data[index], index)
         except BadSample as error:
-            in_file = isinstance(self._data, RecordFile)
-            place = self._data.place(index) if in_file else f"record {index}"
-            raise BadSample(f"{place}: {error}") from None
+            raise BadSample(f"{self._data.place(index)}: {error}") from None
 
     def _identity(self) -> dict[str, Any]:
         if self._data_id is None:
-            self._data_id = _digest(self._data)
+            self._data_id = self._data.data_id()
         return {"data_id": self._data_id, **msgspec.to_builtins(self.source)}
 
 
@@ -189,13 +189,3 @@ def _indices(batch: Any) -> list[int]:
     if type(batch) is not int:
         raise UsageError("mark_consumed takes a batch with an 'index', samples, or their indices")
     return [batch]
-
-
-def _digest(data: Any) -> str:
-    digest = hashlib.sha256()
-    for index in range(len(data)):
-        try:
-            digest.update(records.digest(records.parse(data[index])).encode())
-        except BadSample:
-            digest.update(b"bad")  # It raises when it is fetched, not at a checkpoint.
-    return digest.hexdigest()
