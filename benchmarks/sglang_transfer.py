@@ -1,4 +1,4 @@
-"""A handoff's time between real SGLang engines, beside SGLang's `mooncake_tcp` backend.
+"""A handoff's time between real SGLang engines, beside SGLang's own backends.
 
 The clock runs from prefill's call to send a finished prompt until decode accepts the request.
 Contenders take turns in a shuffled order on fresh prompts, and their answers must be equal.
@@ -17,10 +17,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 from safetensors.numpy import save_file
 
 from benchmarks.report import row, table
-from benchmarks.sglang_zygote import CORE, NAP, STAMPS
+from benchmarks.sglang_zygote import CORE, STAMPS, TUNED
 from tests.engines.sglang.pair import Pair, body
 from tests.support.isolation import isolated
 from tests.support.sglang import PYTHON, SGLangEngines, SGLangZygote
@@ -30,7 +31,12 @@ LAYERS, HEADS, HEAD_SIZE, HIDDEN, VOCAB = 16, 8, 128, 64, 1024
 TOKEN_BYTES = LAYERS * 2 * HEADS * HEAD_SIZE * 4
 LENGTHS = (64, 512)
 WARM_UP_ROUNDS = 2
-PEER, NAPPING = "mooncake_tcp", "with naps"
+ROLES = "prefill", "decode"
+PEERS = {"mooncake": "mooncake_tcp", "nixl": "nixl"}  # SGLang's backend for each library
+OURS = ("mooncake", "nixl", "tcp", "shm")
+# Both libraries go over TCP. By default, Mooncake fails a transfer of more than 1,024 pieces.
+LIBRARY_ENV = {"MC_FORCE_TCP": "1", "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": str(1 << 16)}
+LIBRARY_ENV |= {"UCX_TLS": "tcp", "UCX_TCP_TX_SEG_SIZE": "128k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 
 
 class StampingZygote(SGLangZygote):
@@ -61,19 +67,31 @@ def write_model(folder):
 
 
 def start_pairs(engines, model, stamps, page_size, cores):
-    def start(role, backend, naps=False, **settings):
+    def start(role, backend, is_tuned=False, transport="auto"):
         flags = "--page-size", page_size, "--disaggregation-transfer-backend", backend
         flags += "--skip-tokenizer-init", "--disable-radix-cache", "--max-total-tokens", 2048
-        # By default, Mooncake fails a transfer of more than 1,024 pieces.
-        env = {STAMPS: str(stamps), "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": str(1 << 16)}
-        env |= {CORE: cores.get(role, ""), NAP: "yes" * naps}
-        return engines.start(model, role, *flags, settings=settings, env=env)
+        env = {STAMPS: str(stamps), CORE: cores.get(role, ""), TUNED: "yes" * is_tuned}
+        settings = {"transport": transport, "trusted_network": True}
+        return engines.start(model, role, *flags, settings=settings, env=LIBRARY_ENV | env)
 
-    ours = start("prefill", "kvferry")
-    started = {name: (ours, start("decode", "kvferry", transport=name)) for name in ("tcp", "shm")}
-    started[PEER] = start("prefill", PEER), start("decode", PEER)
-    started[NAPPING] = start("prefill", PEER, naps=True), start("decode", PEER, naps=True)
-    return {name: Pair(None, *two) for name, two in started.items()}
+    def add(name, prefill, decode):
+        pairs[name] = Pair(None, prefill, decode)
+        set_running(pairs[name], False)
+
+    pairs = {}
+    for library, backend in PEERS.items():
+        for is_tuned in (False, True):
+            add((library, is_tuned), *(start(role, backend, is_tuned) for role in ROLES))
+    for name in OURS:
+        add(name, *(start(role, "kvferry", transport=name) for role in ROLES))
+    return pairs
+
+
+def set_running(pair, is_running):
+    """Engines are frozen between their turns, because some of NIXL's threads never sleep."""
+    for engine in (pair.prefill, pair.decode):
+        for process in psutil.Process(engine.pid).children(recursive=True):
+            (process.resume if is_running else process.suspend)()
 
 
 def measure(pairs, stamps, length, rounds):
@@ -83,7 +101,9 @@ def measure(pairs, stamps, length, rounds):
         request, answers = body(rng.choices(range(3, VOCAB), k=length), 4), set()
         for name in rng.sample(list(pairs), len(pairs)):
             stamps.write_text("")
+            set_running(pairs[name], True)
             answers.add(tuple(pairs[name].ask(request, rng.getrandbits(62) + 1)["output_ids"]))
+            set_running(pairs[name], False)
             began, ended = (float(line.split()[1]) for line in stamps.read_text().splitlines())
             times[name].append(ended - began)
         assert len(answers) == 1, f"the answers differ: {answers}"
@@ -94,20 +114,30 @@ def main(options, folder):
     model, stamps = write_model(folder / "model"), folder / "stamps"
     first, *_, last = map(str, sorted(os.sched_getaffinity(0)))
     cores = {} if options.unpinned else {"prefill": first, "decode": last}
-    ours = "`tcp`", "Speed-up", "`shm`", "Speed-up"
-    table("Page size", "Tokens", "Cache", f"`{PEER}`", NAPPING, *ours)
+    cases = {}
     with contextlib.closing(StampingZygote(folder)) as zygote:
         for page_size in options.page_sizes:
             with contextlib.closing(SGLangEngines(zygote, folder)) as engines:
                 pairs = start_pairs(engines, model, stamps, page_size, cores)
                 for length in LENGTHS:
-                    times = measure(pairs, stamps, length, options.rounds)
-                    cells = [str(page_size), str(length), f"{length * TOKEN_BYTES >> 20} MiB"]
-                    cells += (f"{times[name] * 1e3:.1f} ms" for name in (PEER, NAPPING))
-                    best_s = min(times[PEER], times[NAPPING])
-                    for name in ("tcp", "shm"):
-                        cells += f"{times[name] * 1e3:.1f} ms", f"{best_s / times[name]:.1f}x"
-                    row(*cells)
+                    case = f"{length * TOKEN_BYTES >> 20} MiB, page size {page_size}"
+                    cases[case] = measure(pairs, stamps, length, options.rounds)
+    print_table(cases)
+
+
+def print_table(cases):
+    table("Backend", *cases)
+    for library, backend in PEERS.items():
+        for is_tuned in (False, True):
+            cells = (f"{times[library, is_tuned] * 1e3:.1f} ms" for times in cases.values())
+            row(f"SGLang's `{backend}`" + ", tuned" * is_tuned, *cells)
+    for name in OURS:
+        rivals = [(one, tuned) for one in ([name] if name in PEERS else PEERS) for tuned in (0, 1)]
+        cells = (
+            f"{times[name] * 1e3:.1f} ms, {min(map(times.get, rivals)) / times[name]:.1f}x"
+            for times in cases.values()
+        )
+        row(f"kvferry over `{name}`", *cells)
 
 
 def leave_the_network():

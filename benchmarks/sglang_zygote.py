@@ -7,7 +7,7 @@ from tests.support import sglang_zygote, zygote
 
 STAMPS = "KVFERRY_BENCHMARK_STAMPS"
 CORE = "KVFERRY_BENCHMARK_CORE"
-NAP = "KVFERRY_BENCHMARK_NAP"
+TUNED = "KVFERRY_BENCHMARK_TUNED"
 
 
 def preload():
@@ -22,9 +22,33 @@ def preload():
 def serve(argv):
     if core := os.environ.get(CORE):
         os.sched_setaffinity(0, {int(core)})
-    if os.environ.get(NAP):
+    if "nixl" in argv:
+        _adapt_nixl(bool(os.environ.get(TUNED)))
+    if os.environ.get(TUNED):
         _nap_when_idle()
     sglang_zygote.serve(argv)
+
+
+def _adapt_nixl(is_tuned):
+    """SGLang's NIXL backend takes every cache for a GPU's, and its threads spin."""
+    from nixl import _bindings
+    from sglang.srt.disaggregation.nixl.conn import NixlKVManager
+    from sglang.srt.disaggregation.nixl.transport import NixlTransport
+
+    init, create, agent = NixlKVManager.__init__, NixlTransport.create, _bindings.nixlAgent
+
+    def in_host_memory(manager, args, *more, **options):
+        args.kv_data_mem_kinds = ["DRAM"] * len(args.kv_data_ptrs)
+        init(manager, args, *more, **options)
+
+    def sleeping_agent(name, config):
+        config.pthrDelay = 50_000  # µs; UCX wakes the thread when there is work.
+        return agent(name, config)
+
+    NixlKVManager.__init__ = in_host_memory
+    if is_tuned:
+        NixlTransport.create = lambda **options: create(**options | {"num_threads": 0})
+        _bindings.nixlAgent = sleeping_agent
 
 
 def _nap_when_idle():
