@@ -239,6 +239,13 @@ class Orders(msgspec.Struct, frozen=True, omit_defaults=True):
         return Orders(max(self.drain, other.drain), max(self.role, other.role))
 
 
+class SentKeys(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The prefix keys of the prompts that a router has sent to a core since its last probe."""
+
+    since: Tokens  # Asks for the `KeyChanges` of all routers' keys after this version.
+    added: bytes = b""
+
+
 class StatusRequest(_Message, tag="probe", frozen=True, omit_defaults=True):
     """A router asks an engine's status port for its `EngineStatus`."""
 
@@ -247,6 +254,7 @@ class StatusRequest(_Message, tag="probe", frozen=True, omit_defaults=True):
     keys_since: Tokens | None = None  # Asks for the `KeyChanges` after this version.
     orders: Orders | None = None  # Those that the router obeys. An old router sends none.
     has_work: bool = False  # It has requests on the draining engine, or is about to send some.
+    sent_keys: SentKeys | None = None  # for a core that cannot tell what it has cached
 
 
 class FindPrefix(_Message, tag="find", frozen=True, omit_defaults=True):
@@ -330,6 +338,7 @@ class EngineStatus(_Message, tag="card", frozen=True):
     orders: Orders | None = None  # An old engine holds none.
     busy_routers: Count = 0  # that have work on it, or have yet to hear of its latest drain order
     old_routers: Count = 0  # that cannot hear of orders
+    sent_keys: KeyChanges | None = None  # if the request had some
 
     @property
     def is_stuck(self) -> bool:

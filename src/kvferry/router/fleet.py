@@ -24,6 +24,7 @@ from kvferry.router.health.core import CoreNews
 from kvferry.router.health.engine import Engine
 from kvferry.router.health.monitor import EngineMonitor, Prober
 from kvferry.router.health.probing import ProbeSchedule, Probing
+from kvferry.router.health.ranks import Rank
 from kvferry.router.scheduling.admission import AdmissionQueue
 from kvferry.router.scheduling.pool import Pool
 from kvferry.router.scheduling.registry import find_policy
@@ -82,7 +83,7 @@ class Fleet:
         self._credentials = {} if key is None else {"authorization": f"Bearer {key}"}
         self._connections = Connections()
         self.on_avoided: Callable[[Engine, Engine], None] = lambda *_: None  # A pair, from now on.
-        self._news = CoreNews(self._on_unreached, self._on_keys)
+        self._news = CoreNews(self._on_unreached, self._on_keys, self._on_sent_keys)
         self._queue_timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -201,6 +202,9 @@ class Fleet:
 
     def _on_keys(self, cache: PrefixCache, changes: KeyChanges) -> None:
         self.scheduler.reuse.on_report(cache, changes, len(self.pool.engines))
+
+    def _on_sent_keys(self, rank: Rank, changes: KeyChanges) -> None:
+        self.scheduler.ranks.on_report(rank, changes, len(self.pool.engines))
 
     def _on_unreached(self, receiver: Engine, ticket: str) -> None:
         """An engine could not pull an offer, and so could not release it either."""

@@ -1,5 +1,6 @@
 """Ranks, admission and drains on real SGLang engines, behind a router with two workers."""
 
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -239,7 +240,7 @@ def test_an_engine_that_gets_sigterm_finishes_its_streams(router, start, tmp_pat
     body = GREEDY | STREAM | chat("Describe a ferry.") | {"max_tokens": 32}
     with routed(router.plain, [router.prefill], [source, other], tmp_path) as own:
         with streaming_on(own, source, other, "/v1/chat/completions", body) as chunks:
-            source.send_signal(signal.SIGTERM)
+            os.kill(source.pid, signal.SIGTERM)
             own.wait_states("ready", "down", "ready")
             own.check(COMPLETIONS, GREEDY | {"prompt": random_prompt(50, 2)})
         assert gist(chunks) == gist_of(router.plain.post("/v1/chat/completions", body))

@@ -1,13 +1,19 @@
 """Which data-parallel rank gets a request, where the router chooses."""
 
 import random
+from dataclasses import replace
 
 from kvferry.protocol.messages import Occupancy
+from kvferry.router import Engine, Pool, Router, Settings
 from kvferry.router.api.body import Body
 from kvferry.router.api.endpoints import Completions
 from kvferry.router.backends.base import query_for
 from kvferry.router.health.ranks import Rank
+from kvferry.router.scheduling.prefixes import prompt_keys
+from tests.router.health.cores import KEY, QUICK, StubCore, gauge
 from tests.router.scheduling.test_scheduler import World
+from tests.router.sglang_stubs import SglangRig
+from tests.router.stubs import until
 
 
 class Ranked(World):
@@ -77,3 +83,36 @@ def test_a_rank_whose_handoff_failed_is_passed_over_if_there_is_another():
         world = Ranked(ranks)
         world.plan(text(0))
         assert world.plan(text(0), avoided_ranks={world.prefill: 0}).prefill_rank == ranks - 1
+
+
+async def test_routers_learn_from_a_ranks_status_port_what_others_have_sent_it():
+    async def new_router():
+        pool = Pool([Engine(rig.prefill.url, "prefill"), Engine(rig.decode.url, "decode")])
+        router = Router(pool, print, Settings(secret=KEY), probing=replace(QUICK, silence_s=20))
+        await rig.enter_async_context(router.running())
+        await until(lambda: len(pool.ready()) == 2)
+        world = Ranked()
+        world.scheduler, world.prefill = router._fleet.scheduler, pool.engines[0]
+        return world
+
+    def check(world):
+        assert {n: world.plan(text(n) + "more").prefill_rank for n in reversed(sent)} == sent
+        assert [rank.load.occupancy.used_tokens for rank in world.prefill.ranks] == [0, 1, 2]
+
+    async with SglangRig() as rig:
+        await rig.start()
+        cores = [StubCore(rig.prefill) for _ in range(3)]
+        rig.prefill.info["dp_size"], rig.prefill.metrics = 3, "#\nsglang:token_usage 0\n"
+        for rank, core in enumerate(cores):
+            rig.callback(core.close)
+            core.say(occupancy=Occupancy(10_000, rank, 0, 0, 256, 2048))
+            line = gauge(core.port.address)
+            rig.prefill.metrics += line.replace('engine="0"', f'dp_rank="{rank}"')
+        first, second = await new_router(), await new_router()
+        sent = {n: first.plan(text(n)).prefill_rank for n in range(9)}
+        assert set(sent.values()) == {0, 1, 2}
+        holders = second.scheduler.ranks.holders
+        keys = [prompt_keys(b'"%b"' % text(n).encode(), b"nullnull").kept for n in sent]
+        await until(lambda: all(holders(one, "prefill") for one in keys))
+        check(second)
+        check(await new_router())

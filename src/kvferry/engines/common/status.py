@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import Protocol
@@ -17,9 +18,11 @@ from kvferry.protocol.messages import (
     Hello,
     KeyChanges,
     PrefixFound,
+    SentKeys,
     StatusRequest,
     expected,
 )
+from kvferry.protocol.prefix_keys import MAX_KEYS, KeyTable, unpack_keys
 from kvferry.protocol.tickets import Endpoint
 from kvferry.transfer.channel import Channel
 from kvferry.transfer.listener import Listener
@@ -53,6 +56,7 @@ class StatusServer:
         """`on_probe` gets each request, with a key that stands for its router's connection."""
         self._key, self._get_status, self._on_probe = key, get_status, on_probe
         self._prefixes, self.orders = prefixes, OrderBook()
+        self._sent_keys, self._sent_keys_lock = KeyTable(), threading.Lock()
         listener = self._listener = Listener(host, port, self._serve, bool(advertised_host))
         # Only a port that was chosen beforehand can have been forwarded from another address.
         elsewhere = port or ipaddress.ip_address(listener.address).is_unspecified
@@ -84,8 +88,17 @@ class StatusServer:
             self._on_probe(channel, request := expected(message, StatusRequest))
             self.orders.on_probe(channel, request)
             status = self.orders.add_to(self._with_keys(self._get_status(), request.keys_since))
+            if request.sent_keys is not None:
+                status = replace(status, sent_keys=self._exchange(request.sent_keys))
             channel.send(replace(status, layouts=()) if sent_layouts else status)
             sent_layouts |= bool(status.layouts)
+
+    def _exchange(self, sent: SentKeys) -> KeyChanges:
+        """Keep one router's keys for the others. Each is its own block, and ends by its age."""
+        with self._sent_keys_lock:
+            for key in unpack_keys(sent.added)[-MAX_KEYS:]:
+                self._sent_keys.add(key, key.to_bytes(8))
+            return self._sent_keys.changes(sent.since)
 
     def _with_keys(self, status: EngineStatus, since: int | None) -> EngineStatus:
         if since is None or status.sharing is None or self._prefixes is None:

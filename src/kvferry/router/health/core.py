@@ -19,7 +19,9 @@ from kvferry.protocol.messages import (
     KeyChanges,
     Occupancy,
     Orders,
+    SentKeys,
 )
+from kvferry.protocol.prefix_keys import pack_keys
 from kvferry.protocol.tickets import Endpoint, Ticket
 from kvferry.router.api.errors import is_exhaustion
 from kvferry.router.health.caches import PrefixCache
@@ -42,6 +44,7 @@ class CoreNews:
 
     on_unreached: Callable[[Engine, str], None]  # With the ticket of a pull that failed so.
     on_keys: Callable[[PrefixCache, KeyChanges], None] = lambda *_: None
+    on_sent_keys: Callable[[Rank, KeyChanges], None] = lambda *_: None
     dead_senders: dict["CoreMonitor", list[str]] = field(default_factory=dict)  # Their epochs.
 
     def dead_epochs(self) -> tuple[str, ...]:
@@ -72,6 +75,7 @@ class CoreMonitor:
         self._warned = False
         self._cache: PrefixCache | None = None
         self._rank: Rank | None = None
+        self._sent_version = 0  # Of the rank's keys, as far as the router has them.
         self._orders: Orders | None = None  # Those that the core is known to hold.
 
     @property
@@ -177,6 +181,7 @@ class CoreMonitor:
                 self._cache.version if self._cache else 0,
                 engine.orders,
                 engine.draining and engine.has_work,
+                self._take_untold_keys(),
             )
         except BaseException:
             self._drop_cache()
@@ -189,6 +194,9 @@ class CoreMonitor:
         self._report_load(status.occupancy)
         self._take_orders(status)
         self._update_cache(status)
+        if self._rank is not None and status.sent_keys is not None:
+            self._sent_version = status.sent_keys.version
+            self._news.on_sent_keys(self._rank, status.sent_keys)
         for ticket in status.unreached:
             if self.status is None or ticket not in self.status.unreached:
                 self._news.on_unreached(self._engine, ticket)
@@ -196,7 +204,16 @@ class CoreMonitor:
 
     def _find_rank(self) -> None:
         ranks, number = self._engine.ranks, self._engine.info.metrics.dp_ranks.get(self._address)
-        self._rank = ranks[number] if number is not None and number < len(ranks) else None
+        rank = ranks[number] if number is not None and number < len(ranks) else None
+        if rank is not self._rank:
+            self._rank, self._sent_version = rank, 0
+
+    def _take_untold_keys(self) -> SentKeys | None:
+        if (rank := self._rank) is None or not rank.caches_prefixes:
+            return None
+        added = pack_keys(rank.untold_keys)
+        rank.untold_keys.clear()  # They are hints, so a probe that fails may lose them.
+        return SentKeys(self._sent_version, added)
 
     def _report_load(self, occupancy: Occupancy | None) -> None:
         self._engine.load.on_report(self, occupancy)

@@ -246,6 +246,9 @@ class EngineMonitor:
         engine, (count, caches_prefixes) = self.engine, choice
         if [rank.caches_prefixes for rank in engine.ranks] != [caches_prefixes] * count:
             engine.ranks = [Rank(engine, number, caches_prefixes) for number in range(count)]
+            # Asked anew, the cores tell of their ranks' keys before the engine is ready.
+            self._set_cores(set())
+            self._set_cores(engine.info.metrics.status_ports)
 
     async def _scrape(self) -> None:
         """Read /v1/models and /metrics. An engine that will not tell these can still serve."""

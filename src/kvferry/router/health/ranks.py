@@ -1,8 +1,10 @@
 """The data-parallel ranks of an engine, where it is the router that chooses among them."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from kvferry.protocol.prefix_keys import MAX_KEYS
 from kvferry.router.health.load import Load, Reservation, Size
 
 if TYPE_CHECKING:
@@ -17,6 +19,8 @@ class Rank:
     number: int
     caches_prefixes: bool
     load: Load = field(default_factory=Load)
+    # Of the prompts that it was picked for. Its status port gets them, for the other routers.
+    untold_keys: deque[int] = field(default_factory=lambda: deque(maxlen=MAX_KEYS))
 
     @property
     def work(self) -> float:

@@ -1,16 +1,18 @@
 """Picks an engine's data-parallel rank as the default policy picks engines.
 
-These engines do not report what they have cached. So a rank is taken to have the prompts that it
-was sent.
+These engines do not report what they have cached. So a rank is taken to have the prompts that any
+router has sent it, and its status port passes their keys from router to router.
 """
 
 from collections.abc import Collection, Mapping
 
+from kvferry.protocol.messages import KeyChanges
+from kvferry.protocol.prefix_keys import MAX_KEYS, unpack_keys
 from kvferry.router.health.engine import Engine, Role
 from kvferry.router.health.load import Size
 from kvferry.router.health.ranks import Rank
 from kvferry.router.scheduling.policy import Job, next_pick
-from kvferry.router.scheduling.prefixes import PrefixIndex
+from kvferry.router.scheduling.prefixes import MAX_INDEX_KEYS, MAX_PREFIXES, PrefixIndex
 from kvferry.router.scheduling.scorers import prefix_scores
 
 
@@ -19,6 +21,12 @@ class RankPicker:
 
     def __init__(self) -> None:
         self._sent: dict[Role, PrefixIndex[Rank]] = {}
+
+    def on_report(self, rank: Rank, changes: KeyChanges, engines: int) -> None:
+        index, ranks = self._index(rank), max(engines * len(rank.engine.ranks), 1)
+        index.max_keys = max(index.max_keys, min(MAX_PREFIXES + ranks * MAX_KEYS, MAX_INDEX_KEYS))
+        index.remove(unpack_keys(changes.removed), rank)
+        index.add(unpack_keys(changes.added)[-(MAX_INDEX_KEYS // ranks) :], rank)
 
     def holders(self, prefixes: Mapping[int, int], role: Role) -> dict[Rank, int]:
         """About how many of a prompt's tokens each rank has, the most first."""
@@ -39,6 +47,7 @@ class RankPicker:
         rank.load.last_pick = next_pick()
         if rank.caches_prefixes:
             self._index(rank).add(keys, rank)
+            rank.untold_keys.extend(keys)
 
     def _index(self, rank: Rank) -> PrefixIndex[Rank]:
         if (role := rank.engine.role) not in self._sent:

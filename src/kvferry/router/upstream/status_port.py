@@ -12,6 +12,7 @@ from kvferry.protocol.messages import (
     EngineStatus,
     Message,
     Orders,
+    SentKeys,
     StatusRequest,
     Welcome,
     expected,
@@ -35,9 +36,10 @@ class StatusClient:
         keys_since: int | None = None,
         orders: Orders | None = None,
         has_work: bool = False,
+        sent_keys: SentKeys | None = None,
     ) -> EngineStatus:
         """Raises OSError or TransferError."""
-        request = StatusRequest(dead_senders, keys_since, orders or Orders(), has_work)
+        request = StatusRequest(dead_senders, keys_since, orders or Orders(), has_work, sent_keys)
         if self._writer is not None:
             with suppress(OSError, TransferError):  # One dropped connection says nothing.
                 return await self._ask(request)

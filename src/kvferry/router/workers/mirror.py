@@ -137,7 +137,7 @@ def _typed_details(engine: Engine, prober: Prober, plain: object) -> object:
 
 def _brief(status: EngineStatus) -> EngineStatus:
     sharing = status.sharing and replace_fields(status.sharing, keys=None)
-    return replace_fields(status, layouts=(), unreached=(), sharing=sharing)
+    return replace_fields(status, layouts=(), unreached=(), sharing=sharing, sent_keys=None)
 
 
 class MirroredLoad(Load):
