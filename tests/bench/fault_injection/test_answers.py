@@ -8,7 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from kvferry.bench.fault_injection.answers import differences
+from kvferry.bench.client import RequestFailed
+from kvferry.bench.fault_injection.answers import Answer, differences
 from kvferry.bench.fault_injection.load import send_case
 from kvferry.bench.fault_injection.workload import CHAT, MESSAGES, RESPONSES, Case
 from kvferry.utils.http import open_session
@@ -182,3 +183,24 @@ async def test_a_whole_completion_is_compared_too(receive):
 )
 async def test_less_than_a_whole_answer_is_a_failure(receive, sent, options, failure):
     assert failure in (await receive(sent, **options)).failure
+
+
+def generated(*texts, logprob=-1.0):
+    """A cumulative stream of SGLang's /generate, in which a token is a letter."""
+    answer = Answer()
+    for text in texts:
+        meta = {"id": "one", "prompt_tokens": 9, "completion_tokens": len(text)}
+        meta["finish_reason"] = {"type": "length"} if text is texts[-1] else None
+        meta["output_token_logprobs"] = [[logprob, ord(letter), None] for letter in text]
+        event = {"text": text, "output_ids": list(map(ord, text)), "meta_info": meta}
+        answer.add(json.dumps(event).encode())
+    return answer
+
+
+def test_a_generate_stream_is_compared_whole_and_may_take_nothing_back():
+    expected = generated("a", "ab", "abc")
+    assert not list(differences(generated("ab", "abc"), expected))
+    assert len(list(differences(generated("a", "abd"), expected))) == 2  # Its text and its tokens.
+    assert list(differences(generated("abc", logprob=-2.0), expected))
+    with pytest.raises(RequestFailed, match="does not continue"):
+        generated("ab", "a", "abc")

@@ -90,9 +90,9 @@ def test_one_problem_fails_it(change, problem):
 
 def test_what_the_engines_flags_rule_out_is_not_missed():
     seen = replace(GOOD, handoffs=replace(MANY, offers=Counter()))
-    seen = replace(seen, results=FOLLOW_UPS, faults=[RESTART], features=frozenset())
+    seen = replace(seen, results=FOLLOW_UPS, faults=[SWAP, SWAP], features=frozenset())
     assert (report := make_report(seen)).passed
-    for row in ("overlaps", "spills", "fetches", "moves"):
+    for row in ("overlaps", "spills", "fetches"):
         assert row in format_report(report) and row not in format_report(report, seen.features)
 
 

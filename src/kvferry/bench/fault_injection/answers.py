@@ -81,6 +81,8 @@ class Answer:
         kind = response.get("type", "")
         if kind == "error" or response.get("error") is not None:
             raise RequestFailed(f"error: {quote(response.get('error', response))}")
+        if "meta_info" in response:
+            return self._add_generated(response, response["meta_info"])
         if kind == "message":
             return self._add_message(response)
         if response.get("object") == "response":
@@ -98,6 +100,22 @@ class Answer:
         for part in response["choices"]:
             had_text |= self.choices.setdefault(int(part["index"]), _Choice()).add(part)
         return had_text
+
+    def _add_generated(self, output: dict[str, Any], meta: dict[str, Any]) -> bool:
+        """Each event of /generate has the whole answer so far."""
+        _number(self.ids, meta["id"])
+        choice, tokens = self.choices.setdefault(0, _Choice()), list(map(str, output["output_ids"]))
+        if (
+            not output["text"].startswith(choice.text)
+            or tokens[: len(choice.tokens)] != choice.tokens
+        ):
+            raise RequestFailed(f"{quote(output['text'])} does not continue {quote(choice.text)}")
+        choice.tokens = tokens
+        choice.logprobs = [float(entry[0]) for entry in meta.get("output_token_logprobs") or []]
+        if end := meta["finish_reason"] or {}:
+            self.usage.append({name: meta[name] for name in ("prompt_tokens", "completion_tokens")})
+        text = output["text"].removeprefix(choice.text)
+        return self._add_output(text, finish_reason=end.get("type"), stop_reason=end.get("matched"))
 
     def _add_message(self, message: dict[str, Any]) -> bool:
         _number(self.ids, message["id"])

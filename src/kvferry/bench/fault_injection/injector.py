@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from kvferry.bench.client import RequestFailed
@@ -197,7 +197,7 @@ class FaultInjector:
         fleet = self._fleet
         if not await wait_until(lambda: self._ready() == fleet.engines, RESTART_TIMEOUT_S):
             raise _NotInjected("the engines were not all ready")
-        with self._load.only_agents() if "move" in fleet.setup.features else nullcontext():
+        with self._load.only_agents():
             await self._wait_for_exposed_requests()
             at_s, movable = time.monotonic(), 0
             for engine in fleet.engines:

@@ -20,7 +20,7 @@ FAULT_KINDS = (
 NEED_A_SPARE = (*ENGINE_FAULTS, "cut-link", "rolling-restart", "drain")
 
 # What a fleet may do beside plain handoffs.
-Feature = Literal["overlap", "spill", "fetch", "move"]
+Feature = Literal["overlap", "spill", "fetch", "journal"]
 FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 
 # Past the frame that comes before a transfer's bytes, and within any model's first blocks.

@@ -207,7 +207,8 @@ def _fetch_problems(run: Observations) -> Iterator[str]:
 def _move_problems(run: Observations) -> Iterator[str]:
     """A request that stays where it is gets the right answer too."""
     met_agents = any(fault.movable for fault in run.faults if fault.kind == "rolling-restart")
-    must_move = "move" in run.features and (met_agents or run.movable >= _ENOUGH_MOVABLE)
+    # Without journals, only a few kinds of request can move.
+    must_move = met_agents or ("journal" in run.features and run.movable >= _ENOUGH_MOVABLE)
     if must_move and run.handoffs.pulled_bytes and not run.moves:
         yield f"drains, role swaps and SIGTERMs met {run.movable} running requests, but none moved"
 
@@ -256,11 +257,10 @@ def format_report(report: ChaosReport, features: frozenset[Feature] = FEATURES) 
         "faults": report.faults,
         "retries": report.retries,
         "resumes": report.resumes,
+        "moves": f"{report.moves}, for {report.movable} running requests",
+        "failed moves": report.failed_moves,
+        "pulls": f"{report.pulls}, of {report.pulled_bytes / 2**20:,.0f} MiB",
     }
-    if "move" in features or report.moves or report.failed_moves:
-        totals["moves"] = f"{report.moves}, for {report.movable} running requests"
-        totals["failed moves"] = report.failed_moves
-    totals["pulls"] = f"{report.pulls}, of {report.pulled_bytes / 2**20:,.0f} MiB"
     if "overlap" in features or report.overlaps:
         totals["overlaps"] = report.overlaps
     totals["failed pulls"] = _counts(report.failed_pulls)

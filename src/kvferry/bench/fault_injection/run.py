@@ -24,7 +24,7 @@ from kvferry.bench.fault_injection.load import (
 from kvferry.bench.fault_injection.metrics import CacheMetrics, HandoffCounts
 from kvferry.bench.fault_injection.plan import ChaosOptions
 from kvferry.bench.fault_injection.report import Observations, format_report, make_report
-from kvferry.bench.fault_injection.workload import Case, make_agents, make_cases, unstreamed
+from kvferry.bench.fault_injection.workload import Case, make_agents
 from kvferry.bench.output import check_writable, write_json
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
@@ -118,10 +118,9 @@ class _ChaosRun:
 
     async def _collect_references(self, send: SendCase) -> dict[Case, Answer]:
         options, fleet, setup = self._options, self._fleet, self._fleet.setup
-        cases = make_cases(options.seed, options.requests)
-        cases = [unstreamed(one) if one.path in setup.unresumable_paths else one for one in cases]
-        if "move" in setup.features and any(f.kind == "rolling-restart" for f in setup.schedule):
-            cases = make_agents(options.seed) + cases  # First, since they take longest.
+        cases = setup.make_cases()
+        if any(fault.kind == "rolling-restart" for fault in setup.schedule):
+            cases = make_agents(options.seed, setup.agents) + cases  # First, as they take longest.
         count = sum(1 + len(case.later_turns) for case in cases)
         self._display.say(f"Collecting {count} answers from the reference engine.")
         references = await collect_references(send, cases, options.concurrency)

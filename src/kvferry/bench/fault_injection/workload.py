@@ -8,6 +8,9 @@ from typing import Any
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+GENERATE = "/generate"  # SGLang's own.
+# Each agent's API, and whether it streams.
+AGENTS = ((MESSAGES, True), (RESPONSES, True), (CHAT, True), (RESPONSES, False))
 # The reference engine answers each case once, which on a CPU is what limits their number.
 MAX_CONVERSATIONS = 8
 # The median prompt length, by the router's estimate. It overlaps the handoffs of longer prompts.
@@ -68,6 +71,7 @@ _FEATURES: dict[str, _Features] = {
         "penalties": _PENALTIES,
     },
 }
+_GENERATE_FEATURES: _Features = {"plain": {}, "logprobs": {}, "penalties": _PENALTIES}
 _PROMPT_FIELDS = {COMPLETIONS: "prompt", CHAT: "messages", MESSAGES: "messages", RESPONSES: "input"}
 # Logprobs show a wrong cache most surely.
 _CONVERSATIONS = (
@@ -80,7 +84,6 @@ _CONVERSATIONS = (
     (COMPLETIONS, "plain", True),
     (CHAT, "plain", False),
 )
-_AGENTS = ((MESSAGES, True), (RESPONSES, True), (CHAT, True), (RESPONSES, False))
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,14 +132,28 @@ def make_cases(seed: int, requests: int) -> list[Case]:
     return cases[:requests] + [_conversation(rng, at, system) for at in range(conversations)]
 
 
+def make_generate_cases(seed: int) -> list[Case]:
+    rng, cases = random.Random(f"generate {seed}"), []
+    for feature, streamed in itertools.product(_GENERATE_FEATURES, (True, False)):
+        sampling = {"temperature": 0, "max_new_tokens": rng.choice(_MAX_TOKENS)}
+        body = {
+            "text": f"{_story(rng, _SENTENCES)} Then",
+            "sampling_params": sampling | _GENERATE_FEATURES[feature],
+            "return_logprob": feature == "logprobs",
+            "stream": streamed,
+        }
+        cases.append(Case(feature, GENERATE, body))
+    return cases
+
+
 def unstreamed(case: Case) -> Case:
     return replace(case, body=case.body | {"stream": False})
 
 
-def make_agents(seed: int) -> list[Case]:
+def make_agents(seed: int, shapes: Sequence[tuple[str, bool]] = AGENTS) -> list[Case]:
     """The conversations of a rolling restart, whose answers last long enough to be moved."""
     rng = random.Random(f"agents {seed}")
-    return [_agent(rng, *shape) for shape in _AGENTS]
+    return [_agent(rng, *shape) for shape in shapes]
 
 
 def shuffled_forever(seed: int, cases: Sequence[Case]) -> Iterator[Case]:

@@ -14,6 +14,7 @@ from kvferry.bench.fault_injection.plan import (
     Feature,
     make_schedule,
 )
+from kvferry.bench.fault_injection.workload import AGENTS, Case, make_cases
 from kvferry.errors import ConfigError
 from kvferry.launch import DEFAULT_MODEL, ENGINES
 from kvferry.launch.engines.base import EnginePlan
@@ -31,7 +32,7 @@ class EngineSetup(ABC):
 
     core_title: ClassVar[str]  # Part of the title of each process that schedules requests.
     serves_alone: ClassVar[bool]  # One engine of either role can, so roles can change too.
-    unresumable_paths: ClassVar[tuple[str, ...]] = ()  # A fault may end these APIs' streams.
+    agents: ClassVar[tuple[tuple[str, bool], ...]] = AGENTS  # A drain must be able to move them.
     # A small cache is not the default if the user gives any of these. The first is for its size.
     size_flags: ClassVar[tuple[str, ...]]
 
@@ -66,6 +67,10 @@ class EngineSetup(ABC):
     def features(self) -> frozenset[Feature]:
         """What the run must see at work beside handoffs, if it is long enough."""
         return frozenset()
+
+    def make_cases(self) -> list[Case]:
+        """The requests of the load, none of which a fault may end."""
+        return make_cases(self.options.seed, self.options.requests)
 
     @abstractmethod
     def behind_proxy(self, plan: EnginePlan, port: int, proxy_port: int) -> EnginePlan:

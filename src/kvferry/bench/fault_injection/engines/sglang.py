@@ -10,7 +10,14 @@ import msgspec
 from kvferry.bench.client import get
 from kvferry.bench.fault_injection.engines.base import EngineSetup
 from kvferry.bench.fault_injection.metrics import TIMEOUT_S, CacheMetrics
-from kvferry.bench.fault_injection.workload import MESSAGES, RESPONSES
+from kvferry.bench.fault_injection.workload import (
+    COMPLETIONS,
+    MESSAGES,
+    RESPONSES,
+    Case,
+    make_generate_cases,
+    unstreamed,
+)
 from kvferry.engines.sglang.settings import VARIABLE as SETTINGS_VARIABLE
 from kvferry.launch.engines.base import EnginePlan
 from kvferry.launch.engines.flags import EngineFlags
@@ -36,8 +43,19 @@ class SglangSetup(EngineSetup):
 
     core_title = "sglang::scheduler"
     serves_alone = False
-    unresumable_paths = (MESSAGES, RESPONSES)
+    agents = ((COMPLETIONS, True),) * 4
     size_flags = (_TOKENS_FLAG, _PAGE_FLAG, "--context-length", "--mem-fraction-static")
+
+    def make_cases(self) -> list[Case]:
+        """Streams of messages and responses cannot be resumed, for lack of token ids."""
+        cases = [
+            unstreamed(case) if case.path in (MESSAGES, RESPONSES) else case
+            for case in super().make_cases()
+        ]
+        native = make_generate_cases(self.options.seed)
+        if self.flags.has("--incremental-streaming-output"):  # `Answer` reads cumulative ones.
+            native = list(map(unstreamed, native))
+        return cases + native
 
     def behind_proxy(self, plan: EnginePlan, port: int, proxy_port: int) -> EnginePlan:
         settings = read_settings(plan.env) | {"port": port, "advertised_port": proxy_port}

@@ -43,7 +43,7 @@ class VllmSetup(EngineSetup):
             "overlap": self.flags.count("--data-parallel-size") == 1,
             "spill": self.settings.keys().isdisjoint(_SPILL),
             "fetch": is_sharing and not self.flags.has("--no-enable-prefix-caching"),
-            "move": True,
+            "journal": True,
         }
         return frozenset(feature for feature in is_on if is_on[feature])
 
