@@ -96,14 +96,15 @@ def next_turn(router, tokens, seed):
     return reply["meta_info"]["cached_tokens"], reply["meta_info"]["dp_rank"]
 
 
-def check_conversations(router, prefill, seed, count=5):
+def check_conversations(router, prefill, seed, cached_of_answer=0, count=5):
     """Each later turn finds all of the one before. Returns the decode ranks of each turn."""
     before = [prefill.metric("kvferry_offers_total", dp_rank=rank) for rank in "01"]
     conversations, ranks = [[] for _ in range(count)], []
     for turn in range(3):
         seeds = range(seed + turn * count, seed + (turn + 1) * count)
         results = [next_turn(router, *one) for one in zip(conversations, seeds, strict=True)]
-        assert [cached for cached, _ in results] == [max(108 * turn - 8, 0)] * count
+        expected = turn and 108 * turn - 8 + cached_of_answer
+        assert [cached for cached, _ in results] == [expected] * count
         ranks.append([rank for _, rank in results])
     prefill.wait_metric("kvferry_offers_total", sum(before) + 3 * count)
     for rank, earlier in zip("01", before, strict=True):
@@ -155,7 +156,7 @@ def test_requests_wait_in_the_router_while_the_engines_are_full(router):
         assert all(generated_by(ask.result())[None]["completion_tokens"] == 64 for ask in asks)
 
 
-@pytest.mark.parametrize("path", [GENERATE, COMPLETIONS])
+@pytest.mark.parametrize("path", [GENERATE, pytest.param(COMPLETIONS, marks=pytest.mark.long)])
 def test_a_drain_moves_a_stream(router, path, tmp_path):
     (source, target), text = router.decodes, f"The ferry left for {path} at dawn, and"
     body = sampled(**LONG) | {"text": text, "stream": True, "return_logprob": True}
@@ -178,6 +179,7 @@ def test_a_drain_moves_a_stream(router, path, tmp_path):
     assert changes == [1, 0, 0, 0] and target.metric(PULLED) > pulled
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("streams", [False, True])
 def test_an_aborted_message_is_no_finished_turn(router, streams):
     source, other = router.decodes
@@ -213,9 +215,10 @@ def test_a_conversation_keeps_to_a_decode_rank_that_has_a_cache(router, start, f
     prefill = start("prefill", *flags)
     decode = start("decode", *flags, "--disaggregation-decode-enable-radix-cache")
     with routed(router.plain, [prefill], [decode], tmp_path) as own:
-        first, *later = check_conversations(own, prefill, 300)
+        first, *later = check_conversations(own, prefill, 300, cached_of_answer=7)
         assert set(first) == {0, 1} and later == [first] * 2
-    prefill.kill(), decode.kill()
+    prefill.kill()
+    decode.kill()
 
 
 @pytest.mark.long
