@@ -58,6 +58,8 @@ class SglangStub(Stub):
         return web.json_response(body)
 
     async def _generate(self, request):
+        if request.path == "/ready":
+            return await self.health(request)
         if request.path == "/server_info":
             return self._guarded(request, self.info)
         body = await request.json()
@@ -123,7 +125,6 @@ class SglangStub(Stub):
             at, wait = self.holds.popleft()
 
             async def hold(request):
-                await asyncio.sleep(0.02)  # So that the router most likely has the events.
                 self.held = True
                 await wait(request)
 
