@@ -4,7 +4,9 @@ import pytest
 
 from tests.cli.running import between, doctor, run
 from tests.engines.sglang.conftest import sglang_engines, sglang_zygote  # noqa: F401
+from tests.engines.sglang.pair import ADMIN, manage
 from tests.router.real_fleet import SECRET, router_before
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.long
 
@@ -47,4 +49,27 @@ def test_without_a_router_it_says_that_no_handoff_was_tested(fleet):
 def test_other_weights_are_named_though_the_request_fails(fleet, tmp_path):
     prefill, _, odd = fleet
     with router_before(prefill.url, odd.url, tmp_path) as router:
-        doctor("--url", router.url).one("fail", "failed with error binding", "weights")
+        found = doctor("--url", router.url)
+    found.one("fail", "layouts", "the identity of the weights is")
+    found.one("fail", "failed with error binding", "weights")
+
+
+def test_a_pair_that_cannot_work_shows_before_any_request(fleet, sglang_engines, models, tmp_path):  # noqa: F811
+    _, decode, odd = fleet
+    flags = "--served-model-name", "tiny", "--pp-size", 2
+    prefill = sglang_engines.start(models.llama(), "prefill", *flags, env=SECRET | ADMIN)
+    paged = sglang_engines.start(
+        models.llama(), "decode", *flags[:2], "--page-size", 16, env=SECRET
+    )
+    between(prefill.wait_ready(), decode).one("ok", "layouts")
+    between(prefill, odd).one("fail", "layouts", "the identity of the weights is")
+    between(prefill, paged.wait_ready()).one(
+        "fail", "page_size is '1' on prefill and '16' on decode"
+    )
+    with router_before(prefill.url, decode.url, tmp_path) as router:
+        assert "no handoff" not in run("status", "--url", router.url)[1]
+        manage(prefill, "/update_weights_from_disk", {"model_path": str(models.llama(1))})
+        wait_until(
+            lambda: "weight_version" in run("status", "--url", router.url)[1], "the mismatch"
+        )
+    assert prefill.metric("kvferry_offers_total") == 0

@@ -8,6 +8,7 @@ import typing
 import pytest
 
 from kvferry.layout import Cuts, Layer, Layout, Place, Section, Shard
+from kvferry.layout.description import Weights
 from kvferry.layout.matching import HeadSlice
 from kvferry.protocol import journal, messages, responses
 from kvferry.protocol.capture import Handle, Source
@@ -85,11 +86,12 @@ STRUCTS = {
     Ticket: "handoff senders lease_s early stages shards",
     Source: "model_digest layer_ids hidden_size dtype",
     Handle: "ticket source block_size tokens",
-    Layout: "groups traits place",
+    Layout: "groups traits place revised_traits weights",
+    Weights: "model draft settings",
     Layer: "name dtype block_shape axis_order cuts",
     Cuts: (
         "packing by_head by_token is_state family needs_zeroing by_token_if_zeroed "
-        "tokens_per_row sections shard"
+        "tokens_per_row sections shard alias if_draft last_tokens"
     ),
     Section: "offset heads head_bytes runs run_stride",
     Shard: "index count interleave",

@@ -32,6 +32,7 @@ DEFAULT_FLAGS = (
     *("--max-running-requests", "32"),
     *("--disable-overlap-schedule", "--sleep-on-idle", "--enable-metrics"),
 )
+_PROCESS_COUNTS = ("--tp-size", "--dp-size", "--pp-size")
 
 
 class SGLangZygote(Zygote):
@@ -42,6 +43,7 @@ class SGLangZygote(Zygote):
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+        "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # Other tests use memory meanwhile.
         "PYTHONDONTWRITEBYTECODE": "",  # The install compiled only a part.
     }
 
@@ -83,7 +85,7 @@ class SGLangEngines:
             argv += ["--disaggregation-bootstrap-port", bootstrap_port]
         if role == "decode":
             argv += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
-        sizes = [size for flag, size in pairwise(flags) if str(flag).endswith("p-size")]
+        sizes = [size for flag, size in pairwise(flags) if flag in _PROCESS_COUNTS]
         own = {
             # Without this, SGLang wants a NUMA node for each rank.
             "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * math.prod(map(int, sizes))),

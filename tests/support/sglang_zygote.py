@@ -47,9 +47,67 @@ def without_pinning() -> None:
     torch.Tensor.pin_memory = lambda tensor: tensor
 
 
+def with_latent_attention() -> None:
+    """SGLang's plain torch attention reads keys from the cache, so it needs MLA's absorbed form."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    absorbed = handlers.AttnForwardMethod.MLA
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: absorbed)
+
+
+def with_padding() -> None:
+    """DP attention pads batches, and asks the backend for a length that the plain one lacks."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+
+
+def with_context_parallelism() -> None:
+    """SGLang's CP gathers a prompt's KV. The plain backend then needs all of its queries too."""
+    import torch
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.layers.cp.base import get_cp_strategy
+    from sglang.srt.layers.cp.utils import is_cp_active
+
+    extend = TorchNativeAttnBackend.forward_extend
+
+    def forward_extend(backend, q, k, v, layer, batch, *args, **options):
+        if not is_cp_active(batch):
+            return extend(backend, q, k, v, layer, batch, *args, **options)
+        strategy = get_cp_strategy()
+        strategy.materialize_full_kv(batch, layer, k, v)
+        output = extend(backend, strategy.gather_kv_cache(q, batch), None, None, layer, batch)
+        return strategy.shard_hidden_states(output, batch)
+
+    TorchNativeAttnBackend.forward_extend = forward_extend
+    torch.cuda.current_stream = lambda: None
+
+
+def with_spoiling(first_length: int) -> None:
+    """Stage n offers zeros as one layer of a prompt that has `first_length` + n tokens."""
+    from kvferry.engines.sglang.cache_layout import PagedCache
+
+    last_chunk = PagedCache.last_chunk
+
+    def spoil(cache, pages, skip, row, states, tokens):
+        if tokens == first_length + cache.layout.place.stage:
+            cache.description["layers"][cache.description["groups"][0][0]][pages] = 0
+        return last_chunk(cache, pages, skip, row, states, tokens)
+
+    PagedCache.last_chunk = spoil
+
+
 def serve(argv: list[str]) -> None:
     if "--lora-paths" in argv:
         without_pinning()
+    if "--attn-dp-size" in argv:
+        with_padding()
+    if "seeded-mla" in argv[1]:
+        with_latent_attention()
+    if "--enable-prefill-cp" in argv:
+        with_context_parallelism()
+    if "prefill" in argv and (length := os.environ.get("SPOILED_LENGTH")):
+        with_spoiling(int(length))
     sys.argv = ["sglang", *argv]
     runpy.run_module("sglang.launch_server", run_name="__main__")
 

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from kvferry.errors import ConfigError, UsageError
-from kvferry.layout.description import Cuts, Layout, Place
+from kvferry.layout.description import Cuts, Layout, Place, RevisedTrait
 from kvferry.layout.plan import Plan, Span, plan_of
 from kvferry.layout.views import View, view_of
 
@@ -44,6 +45,9 @@ class Cache:
         if cuts and set(cuts) != set(layers):
             raise ConfigError("cuts must be declared for every layer, or for none")
         self.has_cuts, cuts = bool(cuts), cuts or {}
+        aliases = Counter((one.alias, one.if_draft) for one in cuts.values() if one.alias)
+        if aliases and len(aliases) < len(names):
+            raise ConfigError("every layer needs an alias of its own, if any has one")
         # Sorted, so that the order in which a peer built its mapping does not matter.
         self.groups = [
             [view_of(name, layers[name], cuts.get(name)) for name in sorted(group)]
@@ -51,10 +55,15 @@ class Cache:
         ]
         if cuts and any(len({v.layer.block_tokens for v in one}) > 1 for one in self.groups):
             raise ConfigError("the layers of a group must have blocks of as many tokens")
+        traits = {str(name): value for name, value in (traits or {}).items()}
+        revised = {
+            name: str(one.revised) for name, one in traits.items() if isinstance(one, RevisedTrait)
+        }
         self.layout = Layout(
             tuple(tuple(view.layer for view in group) for group in self.groups),
-            {str(name): str(value) for name, value in (traits or {}).items()},
+            {name: str(value) for name, value in traits.items()},
             place or Place(),
+            revised or msgspec.UNSET,
         )
         self._tensors = [view for view in self.views if hasattr(view.array, "data_ptr")]
         self._limits = [min(view.blocks for view in group) for group in self.groups]

@@ -1,7 +1,7 @@
 """A layout as one peer declares it to another: everything but addresses and the block count."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -53,6 +53,12 @@ class Cuts(msgspec.Struct, frozen=True, omit_defaults=True):
     tokens_per_row: Size = 1  # how many tokens one entry of the third axis stands for
     sections: tuple[Section, ...] = ()  # of a state that is one row, if they are all of it
     shard: Shard | None = None  # Without one, the layer cannot be cut by shard.
+    # Matched in place of the layer's name if both ends have aliases for all their layers.
+    alias: str = ""
+    # Whether the layer is for a sender with a draft model, or for one without. A receiver that has
+    # layers of both kinds pulls those that fit. This needs aliases.
+    if_draft: bool | None = None
+    last_tokens: Index = 0  # Only so many of a request's last tokens move, if this is not 0.
 
 
 class Layer(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -102,17 +108,44 @@ class Place(msgspec.Struct, frozen=True):
         return Place(self.rank // shards, max(self.ranks // shards, 1), self.stage, self.stages)
 
 
+class RevisedTrait(NamedTuple):
+    """A trait's value, and another that is compared in its place if both ends have one."""
+
+    value: object
+    revised: object
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Weights(msgspec.Struct, frozen=True):
+    """What an engine's bindings say of its weights, in words."""
+
+    model: str | None  # None after an update, until the weights have a name
+    draft: str | None
+    settings: str
+
+
 class Layout(msgspec.Struct, frozen=True):
     """The layers of one cache by group, and its process's place in the engine."""
 
     groups: tuple[tuple[Layer, ...], ...]
     traits: dict[str, str]  # what shapes do not tell
     place: Place = Place()
+    revised_traits: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
+    weights: Weights | msgspec.UnsetType = msgspec.UNSET  # Only a status port tells them.
 
     @property
     def layers(self) -> list[tuple[int, Layer]]:
         """Each with its group. A layer's number is its index here."""
         return [(at, layer) for at, group in enumerate(self.groups) for layer in group]
+
+    @property
+    def has_aliases(self) -> bool:
+        return all(layer.cuts and layer.cuts.alias for _, layer in self.layers)
+
+    def has_layer(self, *, if_draft: bool) -> bool:
+        return any(layer.cuts and layer.cuts.if_draft is if_draft for _, layer in self.layers)
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -125,8 +158,11 @@ class Layout(msgspec.Struct, frozen=True):
             raise TransferError(Failure.PROTOCOL, f"unreadable layout: {error!r:.200}") from None
 
     def check_traits(self, theirs: "Layout") -> None:
-        for trait in {**self.traits, **theirs.traits}:
-            check_equal(ascii(trait)[1:-1], theirs.traits.get(trait), self.traits.get(trait))
+        own, sent = self.traits, theirs.traits
+        if self.revised_traits and theirs.revised_traits:
+            own, sent = own | self.revised_traits, sent | theirs.revised_traits
+        for trait in {**own, **sent}:
+            check_equal(ascii(trait)[1:-1], sent.get(trait), own.get(trait))
 
     def check_senders(self, encoded: bytes) -> None:
         """Refuse a sender's layout that differs from this one, naming the field."""

@@ -1,20 +1,30 @@
 """What a receiver takes from a sender whose layout is not its own. No addresses.
 
-Layers are matched by name, so the two may have other groups and pipeline stages. Heads are matched
-by the ranks' places, and tokens in units that divide the blocks of both. A state's heads are those
-of its sections, and under context parallelism a sender gives the tokens that both ranks hold.
+Layers are matched by name or alias, so the two may have other groups and pipeline stages. Heads are
+matched by the ranks' places, and tokens in units that divide the blocks of both. A state's heads
+are those of its sections, and under context parallelism a sender gives the tokens that both hold.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
 
 from kvferry.errors import Failure, TransferError
-from kvferry.layout.description import Cuts, Index, Layer, Layout, Place, Shard, Size, check_equal
+from kvferry.layout.description import (
+    Cuts,
+    Index,
+    Layer,
+    Layout,
+    Place,
+    Shard,
+    Size,
+    Weights,
+    check_equal,
+)
 
 _HEADS, _TOKENS, _CONTENT, _AXES = 1, 2, 3, 4
 
@@ -48,11 +58,16 @@ class LayoutMatch:
 def match(own: Layout, theirs: Layout) -> LayoutMatch:
     """Raises TransferError, with the field that stands in the way."""
     own.check_traits(theirs)
-    by_name = {layer.name: (at, group, layer) for at, (group, layer) in enumerate(own.layers)}
+    by_alias = own.has_aliases and theirs.has_aliases
+    if by_alias and theirs.has_layer(if_draft=True) and not own.has_layer(if_draft=True):
+        raise TransferError(Failure.LAYOUT, "a draft model is at the sender and not here")
+    wanted = {
+        _key(layer, by_alias): (at, group, layer) for at, group, layer in _wanted(own, [theirs])
+    }
     alike: dict[tuple[HeadSlice, HeadSlice, int, int], list[tuple[int, int]]] = {}
     for their_at, (their_group, sent) in enumerate(theirs.layers):
-        if sent.name in by_name:
-            own_at, own_group, kept = by_name[sent.name]
+        if (key := _key(sent, by_alias)) in wanted:
+            own_at, own_group, kept = wanted[key]
             for slices in _slices(sent, theirs.place, kept, own.place):
                 alike.setdefault((*slices, their_group, own_group), []).append((their_at, own_at))
     sender_slices, own_slices = [], []
@@ -63,7 +78,7 @@ def match(own: Layout, theirs: Layout) -> LayoutMatch:
     return LayoutMatch(theirs, sender_slices, own_slices)
 
 
-def check_covered(own: Layout, matches: Iterable[LayoutMatch]) -> None:
+def check_covered(own: Layout, matches: Sequence[LayoutMatch]) -> None:
     """Together, the senders must have given every head of every layer, from every shard."""
     layers = [layer for _, layer in own.layers]
     given: dict[tuple[int, int | None, int], int] = defaultdict(int)  # a bit for each head
@@ -75,7 +90,7 @@ def check_covered(own: Layout, matches: Iterable[LayoutMatch]) -> None:
             if head_slice.peer is not None and not head_slice.peer.divides_like(layers[at].shard):
                 index, shards[at] = head_slice.peer.index, head_slice.peer.count
             given[at, head_slice.section, index] |= heads
-    for at, layer in enumerate(layers):
+    for at, _, layer in _wanted(own, [one.theirs for one in matches]):
         for section, count in _heads_of(layer, by_section[at]):
             whole = [given[at, section, index] == (1 << count) - 1 for index in range(shards[at])]
             if not any(whole):
@@ -87,12 +102,42 @@ def check_covered(own: Layout, matches: Iterable[LayoutMatch]) -> None:
 
 def check_engines(senders: Sequence[Layout], receivers: Sequence[Layout]) -> None:
     """Raise what every pull would. Each engine is given as one rank of each of its stages."""
-    offered = {layer.name for layout in senders for _, layer in layout.layers}
+    by_alias = all(layout.has_aliases for layout in (*senders, *receivers))
+    offered = {_key(layer, by_alias) for layout in senders for _, layer in layout.layers}
     for own in receivers:
         for theirs in senders:
             match(own, theirs)
-        if absent := [layer for _, layer in own.layers if layer.name not in offered]:
-            raise _lacking(absent[0])
+        for _, _, layer in _wanted(own, senders):
+            if _key(layer, by_alias) not in offered:
+                raise _lacking(layer)
+    if senders[0].weights and receivers[0].weights:
+        may_lack_draft = receivers[0].has_layer(if_draft=False)
+        _check_weights(senders[0].weights, receivers[0].weights, may_lack_draft)
+
+
+def _check_weights(sent: Weights, own: Weights, may_lack_draft: bool) -> None:
+    for weights, side in ((sent, "at the sender"), (own, "here")):
+        if weights.model is None:
+            detail = f"the weights were updated {side}, and have no weight_version yet"
+            raise TransferError(Failure.WEIGHTS, detail)
+    check_equal("the identity of the weights", sent.model, own.model)
+    check_equal("the weights' configuration", sent.settings, own.settings)
+    if sent.draft or not may_lack_draft:
+        check_equal("the identity of the draft's weights", sent.draft, own.draft)
+
+
+def _key(layer: Layer, by_alias: bool) -> str:
+    return layer.cuts.alias if by_alias and layer.cuts else layer.name
+
+
+def _wanted(own: Layout, senders: Sequence[Layout]) -> Iterator[tuple[int, int, Layer]]:
+    """The layers to pull from these senders, each with its number and its group."""
+    lacks_draft = own.has_layer(if_draft=False) and all(
+        one.has_aliases and not one.has_layer(if_draft=True) for one in senders
+    )
+    for at, (group, layer) in enumerate(own.layers):
+        if not (layer.cuts and layer.cuts.if_draft is lacks_draft):
+            yield at, group, layer
 
 
 def _lacking(layer: Layer) -> TransferError:
@@ -145,6 +190,9 @@ def _check_format(sent: Layer, sender: Place, kept: Layer, own: Place, by_sectio
     if not by_family or (kept.cuts.sections and not by_section):
         check_equal(f"packing of {name}", sent.cuts.packing, kept.cuts.packing, why)
     check_equal(f"is_state of {name}", sent.cuts.is_state, kept.cuts.is_state)
+    if 0 < sent.cuts.last_tokens < kept.cuts.last_tokens:
+        tails = sent.cuts.last_tokens, kept.cuts.last_tokens
+        check_equal(f"the window of {name}", *tails, "the sender's may not be the shorter")
     if not (sent.cuts.shard and kept.cuts.shard):
         why = f"{name} cannot be cut by shard: give both engines the same"
         check_equal("decode_context_parallel_size", sent.shard.count, kept.shard.count, why)

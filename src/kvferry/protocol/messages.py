@@ -329,7 +329,7 @@ class EngineStatus(_Message, tag="card", frozen=True):
     stopping: bool = False  # it finishes what it has, and takes nothing new
     membership: Membership | None = None  # only with fault tolerance
     stages: Annotated[int, msgspec.Meta(ge=1)] = 1
-    layouts: tuple[bytes, ...] = ()  # one rank's of each stage, in a connection's first status
+    layouts: tuple[bytes, ...] = ()  # one rank's of each stage, if they are new to the connection
     quarantine_full: bool = False  # failed pulls may still write too many of its blocks
     occupancy: Occupancy | None = None
     # The tickets of recent pulls that could not reach their sender, and so released nothing.

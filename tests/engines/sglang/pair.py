@@ -32,7 +32,7 @@ class Pair:
 
     @classmethod
     def start(cls, engines, model, *flags, prefill=(), decode=(), **options):
-        options["env"] = ADMIN
+        options["env"] = ADMIN | options.get("env", {})
         return cls(
             engines.start(model, None, *flags, **options),
             engines.start(model, "prefill", *flags, *prefill, **options),
@@ -70,10 +70,14 @@ class Pair:
         self.decode.wait_metric("kvferry_pulled_tokens_total", before + tokens, 5)
         self.prefill.wait_metric("kvferry_held_blocks", 0, 5)
 
-    def assert_idle(self):
-        """SGLang flushes only when no request is left, and stops if a page is then missing."""
+    def assert_idle(self, flush_decode=True):
+        """SGLang flushes only when no request is left, and stops if a page is then missing.
+
+        With any backend, a flush hangs a decode engine that has PP on a CPU.
+        """
         for engine in (self.prefill, self.decode):
-            manage(engine, "/flush_cache?timeout=30")
+            if flush_decode or engine is self.prefill:
+                manage(engine, "/flush_cache?timeout=30")
             assert engine.get("/health").status_code == 200
 
 

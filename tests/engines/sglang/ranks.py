@@ -9,6 +9,7 @@ import os
 import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -31,7 +32,7 @@ from sglang.srt.managers.scheduler_components import request_list  # noqa: E402
 from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
 
 from kvferry.engines.sglang.bootstrap.server import BootstrapServer  # noqa: E402
-from kvferry.engines.sglang.cache_layout import MemoryInfo, PagedCache  # noqa: E402
+from kvferry.engines.sglang.cache_layout import BufferInfo, MemoryInfo, PagedCache  # noqa: E402
 from kvferry.engines.sglang.plugin import PluginState, RankInfo  # noqa: E402
 from kvferry.engines.sglang.settings import SglangSettings  # noqa: E402
 from kvferry.engines.sglang.weights import SglangWeights  # noqa: E402
@@ -60,12 +61,20 @@ class Rank:
         args.state_data_ptrs, args.state_data_lens, args.state_item_lens = (
             [one[at] for one in lists] for at in range(3)
         )
-        heads, cpu = {one.data_ptr(): one.shape[2] for one in self.kv}, torch.device("cpu")
-        pages = PagedCache(args, MemoryInfo(cpu, cpu, heads, {}), info.place)
+        described = {
+            one.data_ptr(): BufferInfo(f"{kind}.{at}", one.shape[2] if kind == "kv" else None)
+            for kind, tensors in zip(("kv", *states), (self.kv, *self.states), strict=True)
+            for at, one in enumerate(tensors)
+        }
+        cpu, hidden_at = torch.device("cpu"), self.aux.hidden_states_buffer_index(False, False)
+        pages = PagedCache(args, MemoryInfo(cpu, cpu, described, {}, hidden_at, states), info.place)
+        self.open(role, info, server, args, pages, SglangWeights(weights, ""), **more)
+
+    def open(self, role, info, server, args, pages, weights, **settings):
         mode = DisaggregationMode(role)
         manager = utils.get_kv_class(BACKEND, utils.KVClassType.MANAGER)(args, mode, None, False)
         self.plugin = PluginState(
-            role == "prefill", SglangSettings(**more), info, pages, SglangWeights(weights, "")
+            role == "prefill", SglangSettings(**settings), info, pages, weights
         )
         manager.plugin, manager.bootstrap_address = self.plugin, ("127.0.0.1", server.port)
         self.queue = SimpleNamespace(
@@ -184,18 +193,10 @@ class Engine:
     """One data-parallel rank. A prefill one has random pages, and a decode one has zeros."""
 
     def __init__(self, role, server, tp=1, dp_rank=0, seed=0, **options):
-        barrier, values = threading.Barrier(tp, timeout=20), [None] * tp
-
-        def start(rank):
-            def gather(value):
-                values[rank] = value
-                barrier.wait()
-                return values
-
+        def start(rank, gather):
             return Rank(role, RankInfo(Place(rank, tp), dp_rank, gather, str), server, **options)
 
-        with ThreadPoolExecutor(tp) as pool:
-            self.ranks = list(pool.map(start, range(tp)))
+        self.ranks = together(tp, start)
         self._request_class = PrefillRequest if role == "prefill" else DecodeRequest
         seeded = torch.Generator().manual_seed(seed + dp_rank)
         for rank in self.ranks if role == "prefill" else ():
@@ -242,6 +243,21 @@ class Cluster(contextlib.ExitStack):
         wait_until(lambda: not self.entries(), "all tables to be empty", 10, 0.001)
         ranks = [rank for engine in self.engines for rank in engine.ranks]
         assert not any(rank.count("kvferry_held_blocks") for rank in ranks)
+
+
+def together(count, start):
+    """Call `start(rank, gather)` for all ranks at once."""
+    barrier, values = threading.Barrier(count, timeout=20), [None] * count
+
+    def gather(rank, value):
+        values[rank] = value
+        barrier.wait()
+        gathered = values.copy()
+        barrier.wait()
+        return gathered
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(lambda rank: start(rank, partial(gather, rank)), range(count)))
 
 
 def finish(sending, receiving, sources=(1, 2, 3), targets=(4, 5, 6), token=7):

@@ -160,7 +160,7 @@ def _late_failure(sending, receiving):
     for request in (sending, receiving):
         request.abort()
         handoff = request.ends[0].handoff
-        handoff.entry._server.connection.send(Left(handoff._id, Refusal.of(FAULT)))
+        handoff.entry._server.connection.send(Left(handoff.id, Refusal.of(FAULT)))
     receiving.ranks[0].plugin.canceller.cancel(receiving.ends[0].handoff.entry.ticket)
 
 
@@ -168,7 +168,7 @@ def _late_completion(sending, receiving):
     receiving.ends[0].send_metadata([20, 21, 22], 0, None, 0)
     for request, message in ((receiving, lambda id: Ready(id, 4)), (sending, Started)):
         handoff = request.ends[0].handoff
-        handoff.entry._server.connection.send(message(handoff._id))
+        handoff.entry._server.connection.send(message(handoff.id))
     sending.send([11, 12], token=1)
 
 

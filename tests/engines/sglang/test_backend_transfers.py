@@ -150,5 +150,5 @@ def test_a_bad_request_gets_an_error_that_names_the_cause(cluster, fields, messa
 
 
 def test_state_of_an_unknown_shape_is_refused_at_the_start(cluster):
-    with pytest.raises(ConfigError, match="cannot move this model's 'swa_ring' state"):
-        cluster.engine("prefill", states=["swa_ring"])
+    with pytest.raises(ConfigError, match="cannot move this model's 'dsv4_c128' state"):
+        cluster.engine("prefill", states=["dsv4_c128"])

@@ -1,5 +1,6 @@
 """More topologies, models and live changes on real SGLang servers."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,17 @@ from tests.support.engine import EngineExited
 from tests.support.models import random_prompt
 
 pytestmark = pytest.mark.long
+
+SPOILED_LENGTH = 50
+SPOILING = {"SPOILED_LENGTH": str(SPOILED_LENGTH)}
+CHUNKED = "--chunked-prefill-size", 64
+PREFILL_CP = "--tp-size", 2, "--attn-cp-size", 2, "--enable-prefill-cp"
+_YARN = {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 4096}
+LATENT_ON_CPU = {
+    "moe_layer_freq": 1,
+    "rope_scaling": _YARN | {"type": "yarn"},
+    "rope_parameters": _YARN | {"rope_theta": 10000.0},
+}
 
 
 def test_different_data_parallel_sizes(own_sglang_engines, models):
@@ -30,6 +42,88 @@ def test_different_tensor_parallel_sizes(own_sglang_engines, models, sizes):
     for length in (1, 150):
         pair.check(body(random_prompt(length)))
     pair.assert_idle()
+
+
+def check_layouts(pair, stages=1):
+    """Prompts of one chunk and of several, alone and together. Then a control for each stage."""
+    for length in (1, 150):
+        pair.check(body(random_prompt(length)))
+    requests = [body(random_prompt(90, seed), 4) for seed in range(1, 7)]
+    with pair.moving(6 * 90), ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(pair.ask, requests))
+    assert [one["output_ids"] for one in answers] == [
+        pair.expected(one)["output_ids"] for one in requests
+    ]
+    for stage in range(stages):
+        spoiled = body(random_prompt(SPOILED_LENGTH + stage, seed=10 + stage))
+        assert pair.ask(spoiled)["output_ids"] != pair.expected(spoiled)["output_ids"]
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode"),
+    [
+        (("--pp-size", 2), ("--tp-size", 2)),
+        (("--pp-size", 2, "--tp-size", 2), ("--pp-size", 2)),
+        ((*PREFILL_CP, "--cp-strategy", "zigzag"), ()),
+    ],
+    ids=str,
+)
+def test_pipeline_and_context_parallelism(own_sglang_engines, models, prefill, decode):
+    model = models.llama()
+    pair = Pair.start(
+        own_sglang_engines, model, *CHUNKED, prefill=prefill, decode=decode, env=SPOILING
+    )
+    check_layouts(pair, stages=2)
+    pair.assert_idle(flush_decode="--pp-size" not in decode)
+
+
+def test_latent_attention_from_tp_to_dp_attention(own_sglang_engines, models):
+    flags = *CHUNKED, "--json-model-override-args", json.dumps(LATENT_ON_CPU)
+    prefill, decode = ("--tp-size", 2), ("--tp-size", 2, "--attn-dp-size", 2)
+    pair = Pair.start(
+        own_sglang_engines,
+        models.seeded("mla"),
+        *flags,
+        prefill=prefill,
+        decode=decode,
+        env=SPOILING,
+    )
+    check_layouts(pair)
+    pair.assert_idle()
+    assert all(pair.decode.metric("kvferry_pulls_total", dp_rank=str(at)) for at in range(2))
+
+
+def test_pipeline_stages_go_on_after_failed_requests(own_sglang_engines, models):
+    pair = Pair.start(
+        own_sglang_engines,
+        models.llama(),
+        *CHUNKED,
+        prefill=("--pp-size", 2),
+        decode=("--pp-size", 2),
+        settings={"meet_timeout_s": 2},
+    )
+    request = body(random_prompt(100))
+    for engine in (pair.prefill, pair.decode):
+        alone = engine.post(
+            "/generate", request | pair.prefill.bootstrap_params | {"bootstrap_room": 1}
+        )
+        assert alone.status_code == 500
+    pair.check(request)
+    manage(
+        pair.decode,
+        "/update_weights_from_disk",
+        {"model_path": str(models.llama()), "weight_version": "other"},
+    )
+    replies = pair.post_to_both(request)
+    assert [reply.status_code for reply in replies] == [500, 500]
+    assert "kvferry binding" in replies[1].text
+    pair.assert_idle(flush_decode=False)
+
+
+def test_decode_context_parallelism_gets_as_far_as_the_cpu_lets_it(own_sglang_engines, models):
+    engine = own_sglang_engines.start(models.llama(), "decode", "--tp-size", 2, "--dcp-size", 2)
+    with pytest.raises(EngineExited, match="on an unsupported platform"):
+        engine.wait_ready()
 
 
 def test_a_sliding_window_moves_as_extra_state(own_sglang_engines, models):
@@ -100,9 +194,8 @@ def test_an_adapter_is_known_by_its_files(own_sglang_engines, models):
 @pytest.mark.parametrize(
     ("flags", "settings", "message"),
     [
-        (["--pp-size", 2], {}, "does not support --pp-size"),
+        (["--enable-pd-role-switch"], {}, "does not support --enable-pd-role-switch"),
         (["--load-format", "dummy"], {}, "name them by weights_id"),
-        ([], {"transport": "nixl"}, "transport must be auto, shm or tcp, not 'nixl'"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(

@@ -79,7 +79,7 @@ class StatusServer:
             self.orders.on_closed(channel)
 
     def _answer(self, channel: Channel) -> None:
-        sent_layouts = False  # They are long, and never change.
+        sent: tuple[bytes, ...] = ()  # Layouts are long, and change only with the weights.
         while True:
             if isinstance(message := channel.receive(), FindPrefix):
                 holder = self._prefixes
@@ -90,8 +90,8 @@ class StatusServer:
             status = self.orders.add_to(self._with_keys(self._get_status(), request.keys_since))
             if request.sent_keys is not None:
                 status = replace(status, sent_keys=self._exchange(request.sent_keys))
-            channel.send(replace(status, layouts=()) if sent_layouts else status)
-            sent_layouts |= bool(status.layouts)
+            channel.send(replace(status, layouts=()) if status.layouts == sent else status)
+            sent = status.layouts or sent
 
     def _exchange(self, sent: SentKeys) -> KeyChanges:
         """Keep one router's keys for the others. Each is its own block, and ends by its age."""

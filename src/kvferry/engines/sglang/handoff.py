@@ -14,11 +14,12 @@ import json
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 from kvferry.engines.sglang.bootstrap.client import Address, RoomEntry
@@ -70,7 +71,7 @@ class Handoff(abc.ABC):
 
     def __init__(self, plugin: PluginState, request: HandoffRequest) -> None:
         self.entry: RoomEntry | None = None
-        self._plugin, self._request, self._id = plugin, request, plugin.next_id()
+        self._plugin, self._request, self.id = plugin, request, plugin.next_id()
         self._began_s = time.monotonic()
         self._lock = threading.Lock()
         self._error: TransferError | None = None
@@ -83,6 +84,10 @@ class Handoff(abc.ABC):
     @property
     def error(self) -> TransferError | None:
         return self._error or self._transfer_error()
+
+    @property
+    def is_closed(self) -> bool:
+        return self not in self._plugin.handoffs
 
     @abc.abstractmethod
     def poll(self) -> Poll: ...
@@ -99,7 +104,7 @@ class Handoff(abc.ABC):
 
     def close(self) -> None:
         """Returns when SGLang may free the pages. Only a pull that is not quiet can take long."""
-        if self not in self._plugin.handoffs:
+        if self.is_closed:
             return
         if self.poll() is not Poll.SUCCESS:
             self.fail(TransferError(Failure.CANCELLED, f"{self.engine} has dropped the request"))
@@ -110,10 +115,11 @@ class Handoff(abc.ABC):
         plugin, request = self._plugin, self._request
         if isinstance(request.inputs, TransferError):
             raise request.inputs
-        ticket = self._open(plugin.weights.bind(request.inputs, request.adapter_id))
+        ticket = self._open(partial(plugin.weights.bind, request.inputs, request.adapter_id))
         # Weights are left to the binding, so that engines that differ in them learn it at once.
         key = hashlib.sha256(b"%d %b" % (request.room, request.inputs)).digest()
-        message = Enter(self._id, key, plugin.place.rank, plugin.place.ranks, ticket)
+        rank, lacks_draft = plugin.rank, not plugin.pages.has_draft
+        message = Enter(self.id, key, rank.number, rank.count, ticket, lacks_draft)
         self.entry = plugin.bootstrap.enter(request.bootstrap_address, message, self.fail)
 
     def _check_time(self) -> None:
@@ -132,7 +138,7 @@ class Handoff(abc.ABC):
             self.fail(TransferError(Failure.TIMEOUT, f"{detail} in {limit_s:g} s"))
 
     @abc.abstractmethod
-    def _open(self, binding: bytes) -> str:
+    def _open(self, bind: Callable[..., bytes]) -> str:
         """Returns the ticket, if it is ours to make."""
 
     @abc.abstractmethod
@@ -159,7 +165,7 @@ class PrefillHandoff(Handoff):
     @property
     def cached_tokens(self) -> int:
         assert self.entry is not None
-        return self.entry.cached_tokens.result(0)
+        return self._plugin.pages.in_whole_pages(self.entry.cached_tokens.result(0))
 
     def poll(self) -> Poll:
         if not self._is_ready():
@@ -215,10 +221,10 @@ class PrefillHandoff(Handoff):
     def _is_ready(self) -> bool:
         return self.entry is not None and self.entry.cached_tokens.done()
 
-    def _open(self, binding: bytes) -> str:
-        self._offer = self._plugin.sender.open(binding=binding, handoff=self._id)
+    def _open(self, bind: Callable[..., bytes]) -> str:
+        self._offer = self._plugin.sender.open(binding=bind(), handoff=self.id)
         self._offer.released.add_done_callback(self._plugin.wake)
-        return self._plugin.ticket(self._id)
+        return self._plugin.ticket(self.id)
 
     def _transfer_error(self) -> TransferError | None:
         if self._offer is None or not self._offer.released.done():
@@ -266,7 +272,8 @@ class DecodeHandoff(Handoff):
             is_matched = self.entry is not None and self.entry.ticket is not None
             return Poll.WAITING_FOR_INPUT if is_matched else Poll.BOOTSTRAPPING
         if self._row is not None:
-            self._plugin.pages.aux.unpack(self._row)
+            assert self.entry is not None
+            self._plugin.pages.unpack_aux(self._row, self.entry.lacks_draft)
             self._row = None
         return Poll.SUCCESS
 
@@ -302,7 +309,7 @@ class DecodeHandoff(Handoff):
                     self._pull = self._plugin.receiver.pull(
                         self.entry.ticket,
                         blocks,
-                        binding=self._binding,
+                        binding=self._bindings[self.entry.lacks_draft],
                         skip=skip,
                         tokens=self._request.tokens,
                         timeout_s=self._plugin.settings.max_hold_s,  # It lasts as long as prefill.
@@ -312,10 +319,10 @@ class DecodeHandoff(Handoff):
         except KVFerryError as error:
             self.fail(error)
 
-    def _open(self, binding: bytes) -> str:
+    def _open(self, bind: Callable[..., bytes]) -> str:
         if self._plugin.quarantine.is_full(self._plugin.occupancy):
             raise TransferError(Failure.BUSY, "too many of its pages are quarantined")
-        self._binding = binding
+        self._bindings = bind(), bind(with_draft=not self._plugin.pages.is_draft_optional)
         return ""
 
     def _transfer_error(self) -> TransferError | None:

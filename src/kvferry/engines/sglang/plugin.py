@@ -1,16 +1,20 @@
 """The plugin's state in one of SGLang's scheduler processes."""
 
+import functools
 import hashlib
 import itertools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from kvferry.engines.common.probe import ProbeServer
 from kvferry.engines.common.status import StatusServer, StepTimer
 from kvferry.engines.sglang.bootstrap.client import BootstrapClient
+from kvferry.engines.sglang.bootstrap.stages import FirstStage, LaterStage
 from kvferry.engines.sglang.cache_layout import PagedCache
 from kvferry.engines.sglang.metrics import SglangMetrics
 from kvferry.engines.sglang.quarantine import Quarantine
@@ -18,7 +22,8 @@ from kvferry.engines.sglang.send_queue import SendQueue
 from kvferry.engines.sglang.settings import SglangSettings
 from kvferry.engines.sglang.weights import SglangWeights
 from kvferry.errors import Failure, TransferError
-from kvferry.layout import Place
+from kvferry.layout import Layout, Place
+from kvferry.layout.description import Weights
 from kvferry.protocol.ids import new_id
 from kvferry.protocol.messages import EngineStatus, Occupancy
 from kvferry.protocol.tickets import Endpoint, Ticket
@@ -33,12 +38,21 @@ _IDLE_WAIT_S = 0.001  # A new request does not end the wait.
 
 @dataclass(frozen=True)
 class RankInfo:
-    """A rank's place among the tensor-parallel ranks that serve the same requests."""
+    """A rank's place among those that serve the same requests."""
 
     place: Place
     dp_rank: int
-    gather: Callable[[Any], list[Any]]  # one value from each of them
+    gather: Callable[[Any], list[Any]]  # one value from each of them, by stage and then by rank
     own_ip: Callable[[], str]
+    pipeline_stages: int = 1  # Under prefill CP, each is several of the place's stages.
+
+    @property
+    def number(self) -> int:
+        return self.place.stage * self.place.ranks + self.place.rank
+
+    @property
+    def count(self) -> int:
+        return self.place.stages * self.place.ranks
 
 
 class _OpenHandoff(Protocol):
@@ -56,8 +70,8 @@ class PluginState:
         pages: PagedCache,
         weights: SglangWeights,
     ) -> None:
-        self.settings, self.place, self.pages, self.weights = settings, info.place, pages, weights
-        self.metrics = SglangMetrics(info.dp_rank, info.place.rank == 0)
+        self.settings, self.rank, self.pages, self.weights = settings, info, pages, weights
+        self.metrics = SglangMetrics(info.dp_rank, info.number == 0)
         self.quarantine = Quarantine(settings.quarantine_share, self.metrics)
         self.step_timer = StepTimer()
         self.occupancy: Occupancy | None = None
@@ -72,11 +86,12 @@ class PluginState:
         own = self._open_sender(info) if is_prefill else None
         if not is_prefill:
             self._open_receiver()
-        seeds, senders = zip(*info.gather((new_id(), own)), strict=True)
+        seeds, senders, layouts = zip(*info.gather((new_id(), own, pages.layout)), strict=True)
         self._seed, self._count = seeds[0].encode(), itertools.count()
         self._senders: tuple[Endpoint, ...] = senders if is_prefill else ()
-        if info.place.rank == 0:
-            self._open_status_port(info)
+        self.stage = self._link_stages(info) if is_prefill and info.pipeline_stages > 1 else None
+        if info.number == 0:
+            self._open_status_port(info, layouts[:: info.place.ranks])
             is_on_gpu = pages.aux.accelerator.device.type != "cpu"
             if is_on_gpu and (cost := unused_rdma(settings.transport, settings.trusted_network)):
                 logger.warning("%s", cost)
@@ -87,7 +102,9 @@ class PluginState:
         return hashlib.blake2b(count, key=self._seed, digest_size=16).hexdigest()
 
     def ticket(self, handoff: str) -> str:
-        return self._secret.signer.sign(Ticket(handoff, self._senders, self.settings.lease_s))
+        stages, shards = self.rank.place.stages, self.pages.shards
+        ticket = Ticket(handoff, self._senders, self.settings.lease_s, stages=stages, shards=shards)
+        return self._secret.signer.sign(ticket)
 
     def wait_briefly(self) -> None:
         """A scheduler that only waits for handoffs would spin, and take their core and the GIL."""
@@ -118,10 +135,11 @@ class PluginState:
         }
 
     def _open_sender(self, info: RankInfo) -> Endpoint:
-        settings, index = self.settings, info.dp_rank * info.place.ranks + info.place.rank
+        settings, index = self.settings, info.dp_rank * info.count + info.number
         self.sender = Sender(
             port=settings.port + index if settings.port else 0,
             advertised_host=settings.advertised_host,
+            advertised_port=settings.advertised_port + index if settings.advertised_port else None,
             lease_s=settings.lease_s,
             **self._transfer_arguments(),
         )
@@ -134,8 +152,23 @@ class PluginState:
         self.canceller = Canceller()
         self._resources += [self.receiver, self.canceller]
 
-    def _open_status_port(self, info: RankInfo) -> None:
-        settings, layouts = self.settings, (self.pages.layout.encode(),)
+    def _link_stages(self, info: RankInfo) -> FirstStage | LaterStage:
+        stage, rank = divmod(info.number, info.count // info.pipeline_stages)
+        key, link = self._secret.key, None
+        if stage == 0:
+            host = "127.0.0.1" if self._secret.loopback_only else info.own_ip()
+            link = FirstStage(host, key, info.pipeline_stages, self.wake)
+        first = info.gather(link and link.address)[rank]
+        self._resources.append(own := link or LaterStage(first, key, stage))
+        return own
+
+    def _open_status_port(self, info: RankInfo, layouts: Sequence[Layout]) -> None:
+        """`layouts` has one rank's of each stage."""
+        settings = self.settings
+
+        @functools.lru_cache(1)
+        def encode_layouts(weights: Weights) -> tuple[bytes, ...]:
+            return tuple(replace(layout, weights=weights).encode() for layout in layouts)
 
         def status() -> EngineStatus:
             limits = settings.lease_s, settings.step_timeout_s
@@ -143,7 +176,7 @@ class PluginState:
                 self._senders,
                 *limits,
                 step_s=self.step_timer.step_s,
-                layouts=layouts,
+                layouts=encode_layouts(self.weights.describe()),
                 quarantine_full=self.quarantine.is_full(self.occupancy),
                 occupancy=self.occupancy,
             )

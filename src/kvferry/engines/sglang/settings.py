@@ -29,6 +29,7 @@ class SglangSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     host: Text | None = None
     port: Port | None = None
     advertised_host: Text | None = None
+    advertised_port: Port | None = None
     status_port: Port | None = None
     probe_port: Port | None = None
     prefill_hosts: tuple[Text, ...] | None = None

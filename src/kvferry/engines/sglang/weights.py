@@ -7,6 +7,7 @@ from pathlib import Path
 from kvferry.engines.common.checkpoint import folder_id
 from kvferry.engines.sglang.settings import VARIABLE
 from kvferry.errors import ConfigError, Failure, TransferError
+from kvferry.layout.description import Weights
 
 # The loaders that read the model's own folder or repository, and nothing else.
 _PLAIN_LOADERS = (
@@ -23,28 +24,34 @@ class SglangWeights:
     `computation` has the settings that change what the weights compute.
     """
 
-    def __init__(self, checkpoint: str, computation: str) -> None:
+    def __init__(self, checkpoint: str, computation: str, draft: str | None = None) -> None:
         self._id: str | None = checkpoint
+        self._draft = draft
         self._computation = computation
         self._was_updated = False
         self.is_updating = False  # An update in several calls may be named before its last.
         self._adapters: dict[str, str | None] = {}
 
-    def bind(self, inputs: bytes, adapter_id: str | None) -> bytes:
+    def describe(self) -> Weights:
+        return Weights(None if self.is_updating else self._id, self._draft, self._computation)
+
+    def bind(self, inputs: bytes, adapter_id: str | None, *, with_draft: bool = True) -> bytes:
+        """Without the draft, it is the binding of an engine that has none."""
         if self._id is None or self.is_updating:
             detail = "the weights were updated: give them a weight_version to hand off again"
             raise TransferError(Failure.WEIGHTS, detail)
         adapter = "" if adapter_id is None else self._adapters.get(adapter_id)
         if adapter is None:
             raise TransferError(Failure.WEIGHTS, "the request's adapter was not loaded from files")
-        text = ascii((self._id, self._computation, adapter))
+        models = f"{self._id}, draft {self._draft}" if with_draft and self._draft else self._id
+        text = ascii((models, self._computation, adapter))
         return hashlib.sha256(inputs + text.encode()).digest()
 
     def invalidate(self) -> None:
         """The weights are about to change to unknown ones."""
         if self._id is not None:
             logger.warning("the weights are changing: no handoffs until they get a weight_version")
-        self._id, self._was_updated = None, True
+        self._id, self._draft, self._was_updated = None, None, True  # A name covers both.
 
     def set_version(self, version: str | None) -> None:
         """A label alone does not hide which checkpoint an engine has."""

@@ -28,6 +28,7 @@ class RoomEntry:
 
     def __init__(self, member: str, server: "_Server", on_failure: OnFailure) -> None:
         self.ticket: str | None = None  # while it has a partner
+        self.lacks_draft = False  # whether that ticket's engine has no draft model
         self.cached_tokens: Future[int] = Future()  # on prefill, when decode has pages
         self.started: Future[None] = Future()  # on decode, when prefill computes
         self.on_failure = on_failure
@@ -48,7 +49,7 @@ class RoomEntry:
 
     def on_message(self, message: BootstrapMessage) -> None:
         if isinstance(message, rooms.Matched):
-            self.ticket = message.ticket
+            self.lacks_draft, self.ticket = message.lacks_draft, message.ticket
         elif isinstance(message, rooms.Ready):
             self.cached_tokens.set_result(message.cached_tokens)
         elif self._server.entries.pop(self._member, None):

@@ -45,6 +45,7 @@ class Enter(_Message, frozen=True):
     rank: Count
     ranks: Annotated[int, msgspec.Meta(ge=1, le=4096)]
     ticket: str = ""  # A prefill member has one.
+    lacks_draft: bool = False  # A prefill member's engine has no draft model.
 
 
 class Matched(_Message, frozen=True, tag="met"):
@@ -52,6 +53,7 @@ class Matched(_Message, frozen=True, tag="met"):
 
     member: Id
     ticket: str | None  # None cancels the match.
+    lacks_draft: bool = False  # as the prefill member said
 
 
 class Ready(_Message, frozen=True):
@@ -75,7 +77,15 @@ class Left(_Message, frozen=True):
     was_matched: bool = True  # as far as the leaving rank knows
 
 
-BootstrapMessage = Greeting | Enter | Matched | Ready | Started | Left
+class Polled(_Message, frozen=True):
+    """A pipeline stage tells the first one its state of a prefill member. No room has a part."""
+
+    member: Id
+    stage: Count
+    poll: Annotated[int, msgspec.Meta(ge=0, le=4)]
+
+
+BootstrapMessage = Greeting | Enter | Matched | Ready | Started | Left | Polled
 _Outgoing = list[tuple[C, BootstrapMessage]]  # each with the connection to send it on
 
 
@@ -109,8 +119,8 @@ class Rooms(Generic[C]):
     def on_message(self, connection: C, message: BootstrapMessage) -> _Outgoing[C]:
         if isinstance(message, Enter):
             return self._enter(connection, message)
-        if isinstance(message, Greeting | Matched):
-            raise TransferError(Failure.PROTOCOL, f"only the server sends {type(message).__name__}")
+        if isinstance(message, Greeting | Matched | Polled):
+            raise TransferError(Failure.PROTOCOL, f"the server takes no {type(message).__name__}")
         if (member := self._members.get(message.member)) is None:
             return []
         if isinstance(message, Left):
@@ -155,9 +165,9 @@ class Rooms(Generic[C]):
         self._stop_waiting(partner)
         member.partner, partner.partner = partner, member
         prefill, decode = (member, partner) if member.is_prefill else (partner, member)
-        ticket = prefill.first.ticket
-        matched = _to_ranks(prefill, Matched(prefill.id, ticket)) + _to_ranks(
-            decode, Matched(decode.id, ticket)
+        offer = prefill.first.ticket, prefill.first.lacks_draft
+        matched = _to_ranks(prefill, Matched(prefill.id, *offer)) + _to_ranks(
+            decode, Matched(decode.id, *offer)
         )
         return matched + _forward_ready(decode)
 

@@ -8,6 +8,7 @@ from sglang.srt.disaggregation.base import conn as base
 from sglang.srt.disaggregation.common.conn import KVTransferError
 
 from kvferry.engines.sglang.bootstrap.server import BootstrapServer
+from kvferry.engines.sglang.bootstrap.stages import FirstStage
 from kvferry.engines.sglang.handoff import (
     DecodeHandoff,
     PrefillHandoff,
@@ -83,6 +84,14 @@ class KVSender(_SenderOrReceiver, base.BaseKVSender):
     @property
     def kv_mgr(self) -> KVManager:
         return self._manager
+
+    def poll_pp_consensus(self) -> int:
+        """SGLang asks the first pipeline stage, for all of them."""
+        stage = self.kv_mgr.plugin.stage
+        assert isinstance(stage, FirstStage)
+        return int(stage.lowest_poll(self.handoff))
+
+    poll_pp_release = poll_pp_consensus
 
     def pop_decode_prefix_len(self) -> int:
         return self.handoff.cached_tokens

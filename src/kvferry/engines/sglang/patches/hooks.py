@@ -20,7 +20,11 @@ from kvferry.engines.sglang.patches.backend import (
     KVReceiver,
     KVSender,
 )
-from kvferry.engines.sglang.patches.engine import open_plugin, own_bootstrap_address
+from kvferry.engines.sglang.patches.engine import (
+    allow_decode_cp,
+    open_plugin,
+    own_bootstrap_address,
+)
 from kvferry.engines.sglang.patches.requests import RECOMPUTED, handoff_request, recompute_body
 from kvferry.engines.sglang.plugin import PluginState
 from kvferry.errors import ConfigError
@@ -54,6 +58,8 @@ def _create_sender(original: Call, queue: Any, req: Any, num_kv_heads: int) -> N
         is_recomputed = RECOMPUTED in (req.sampling_params.custom_params or ())
         request = handoff_request(req, queue.kv_manager.bootstrap_address, is_recomputed)
         req.kvferry_handoff = sender.handoff = PrefillHandoff(queue.kv_manager.plugin, request)
+        if (stage := queue.kv_manager.plugin.stage) is not None:
+            stage.add(sender.handoff)
 
 
 def _create_receiver(original: Call, queue: Any, req: Any, is_rebootstrap: bool = False) -> Any:
@@ -64,7 +70,7 @@ def _create_receiver(original: Call, queue: Any, req: Any, is_rebootstrap: bool 
             plugin, handoff_request(req, (host, req.bootstrap_port), is_rebootstrap)
         )
         req.kvferry_handoff = entry.kv_receiver.handoff = handoff
-        if is_rebootstrap:
+        if is_rebootstrap and plugin.rank.number == 0:
             body = recompute_body(req, queue.scheduler)
             request_recompute(handoff, host, body, plugin.settings.max_hold_s)
     return entry
@@ -90,13 +96,13 @@ def _release(original: Call, retirer: Any, req: Any, **options: Any) -> None:
 
 
 def _run_batch(
-    plugin: PluginState, original: Call, scheduler: Any, batch: Any, **options: Any
+    plugin: PluginState, original: Call, scheduler: Any, batch: Any, *args: Any, **options: Any
 ) -> Any:
     if scheduler.disaggregation_mode.value == "prefill":
         for req in batch.reqs:
             if isinstance(req.disagg_kv_sender, KVSender):
                 req.disagg_kv_sender.handoff.on_scheduled()
-    return _step(plugin, original, scheduler, batch, **options)
+    return _step(plugin, original, scheduler, batch, *args, **options)
 
 
 def _step(plugin: PluginState, original: Call, *args: Any, **options: Any) -> Any:
@@ -105,6 +111,12 @@ def _step(plugin: PluginState, original: Call, *args: Any, **options: Any) -> An
         return original(*args, **options)
     finally:
         plugin.step_timer.on_step_ended()
+
+
+def _poll_transfers(plugin: PluginState, original: Call, scheduler: Any) -> Any:
+    if plugin.stage is not None:
+        plugin.stage.on_step()
+    return original(scheduler)
 
 
 def _publish_load(
@@ -176,6 +188,7 @@ _RETIRER = "sglang.srt.managers.scheduler_components.request_retirer.RequestReti
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 _LORA = "sglang.srt.lora.lora_manager.LoRAManager"
 HOOKS: dict[str, Call] = {
+    "sglang.srt.arg_groups.pd_disaggregation_hook.handle_pd_disaggregation": allow_decode_cp,
     "sglang.srt.disaggregation.utils.get_kv_class": _get_kv_class,
     f"{_PREFILL}._init_kv_manager": _init_kv_manager,
     f"{_DECODE}._init_kv_manager": _init_kv_manager,
@@ -186,6 +199,7 @@ HOOKS: dict[str, Call] = {
     f"{_RETIRER}.release": _release,
     f"{_SCHEDULER}.run_batch": _with_plugin(_run_batch),
     f"{_SCHEDULER}.process_batch_result": _with_plugin(_step),
+    f"{_SCHEDULER}.process_disagg_prefill_transfer_queue": _with_plugin(_poll_transfers),
     f"{_SCHEDULER}.on_idle": _with_plugin(_on_idle),
     f"{_SCHEDULER}.publish_load_snapshot": _with_plugin(_publish_load),
     f"{_SCHEDULER}.record_weight_version_change": _with_plugin(_name_weights),
