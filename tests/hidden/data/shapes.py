@@ -8,6 +8,8 @@ END = "<|im_end|>"
 WITH_TOOLS = """\
 {%- if tools %}{{ '<|im_start|>tools\\n' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
 {%- for m in messages %}
+{%- if strict and m.role == 'tool' and m.tool_call_id != loop.previtem.tool_calls[0].id %}
+{{- raise_exception('a result without its call') }}{% endif %}
 {{- '<|im_start|>' + m.role + '\\n' }}
 {%- if m.role == 'assistant' %}{% generation %}
 {%- if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}

@@ -8,6 +8,7 @@ import pytest
 from kvferry.hidden import BadSample, HiddenStateClient
 from kvferry.hidden.data.encoder import RecordEncoder
 from kvferry.hidden.data.records import parse
+from kvferry.hidden.data.turns import with_call_ids
 from tests.hidden.data.shapes import (
     CALL,
     END,
@@ -25,6 +26,7 @@ from tests.hidden.data.shapes import (
 )
 
 SHAPES = PLAIN | USING_TOOLS
+STRICT = USING_TOOLS["sharegpt with tools"][0] | {"chat_template_kwargs": {"strict": True}}
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +83,20 @@ def test_an_engine_renders_tools_as_transformers_does(capture, tokenizer, tmp_pa
             check_with_tools(encoder, tokenizer, *shape)
         record = {"messages": SAILOR, "chat_template_kwargs": {"suffix": "!"}}
         check_with_tools(encoder, tokenizer, record, SAILOR, None, suffix="!")
+        check_with_tools(encoder, tokenizer, STRICT, TOOL_USE, TOOLS)
+
+
+def test_a_template_may_insist_on_the_call_and_the_id_of_each_result(local, tokenizer):
+    check_with_tools(local(), tokenizer, STRICT, TOOL_USE, TOOLS)
+
+
+def test_results_without_ids_are_paired_with_calls_in_order():
+    calls = turn("assistant", "", tool_calls=[CALL | {"id": "a"}, CALL, CALL])
+    results = [turn("tool", "", tool_call_id="a"), turn("tool", ""), turn("tool", "")]
+    first, *rest = with_call_ids(parse([calls, *results]).messages)
+    ids = ["a", "call00000", "call00001"]
+    assert [call["id"] for call in first["tool_calls"]] == ids
+    assert [result["tool_call_id"] for result in rest] == ids
 
 
 def test_a_template_without_tools_renders_the_rest_and_refuses_tools(local, remote, tokenizer):
@@ -124,6 +140,15 @@ def test_reasoning_that_a_template_leaves_out_is_named_once(local, caplog):
     assert encoder.encode(record) == encoder.encode(parse({"messages": TOOL_USE, "tools": TOOLS}))
     encoder.encode(record)
     assert caplog.messages == ["The chat template leaves out the reasoning in some turns."]
+    encoder.encode(parse([SAILOR[1], SAILOR[2] | {"reasoning": "Hm."}]))
+    assert "reasoning of the last answer, so it is not trained on" in caplog.messages[1]
+
+
+def test_content_in_an_argument_that_the_template_ignores_is_named_once(local, caplog):
+    encoder, options = local(), {"suffix": "!", "xml_tools": ["<a/>"], "think": True, "none": ""}
+    for _ in range(2):
+        encoder.encode(parse({"messages": SAILOR, "chat_template_kwargs": options}))
+    assert caplog.messages == ["The chat template ignores 'xml_tools' in chat_template_kwargs."]
 
 
 def test_a_records_template_arguments_apply_to_it_alone(local, tokenizer):

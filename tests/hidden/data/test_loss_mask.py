@@ -42,6 +42,25 @@ SHOWS_RESULTS_ONLY_BESIDE_CALLS = template(
     "{% if m.role != 'tool' %}<|im_start|>{{ m.role }}\n{{ m.content }}"
     "{% if m.tool_calls %}result {{ loop.nextitem.content }}{% endif %}" + END + "{% endif %}"
 )
+# As gpt-oss: a call has its own end token, and its result repeats the function's name.
+NAMES_THE_CALLED_FUNCTION = template(
+    "{% if m.tool_calls %}<|im_start|>assistant{{ m.reasoning_content }} to="
+    "{{ m.tool_calls[0].function.name }} {{ m.tool_calls[0].function.arguments | tojson }}"
+    "<|endoftext|>{% elif m.role == 'tool' %}<|im_start|>"
+    "{{ loop.previtem.tool_calls[0].function.name }} {{ m.content }}" + END + "{% else %}"
+    "<|im_start|>{{ m.role }} final {{ m.content }}" + END + "{% endif %}",
+    prompt="<|im_start|>assistant",
+)
+# As Gemma 4: results lie inside the assistant's turn, before the text beside the calls.
+PUTS_RESULTS_INSIDE_THE_TURN = template(
+    "{% if m.role != 'tool' %}{% if loop.first or loop.previtem.role != 'tool' %}"
+    "<|im_start|>{{ m.role }}\n{% endif %}{% for c in m.tool_calls or [] %}"
+    "call{{ c.function.arguments | tojson }}{% endfor %}{% if m.tool_calls %}"
+    "{% for r in messages[loop.index : loop.index + m.tool_calls | length] %}"
+    "<|endoftext|>{{ r.content }}<|im_start|>{% else %}<|endoftext|>{% endfor %}{% endif %}"
+    "{{ m.content }}"
+    "{% if not m.tool_calls %}" + END + "{% endif %}{% endif %}"
+)
 KEEPS_ONLY_THE_END = chatml("{% if loop.revindex <= 2 %}{{ m.content }}{% endif %}")
 COUNTS_THE_ANSWER = chatml(
     "{% if not loop.first %}{{ loop.previtem.content | length }} {% endif %}{{ m.content }}"
@@ -64,6 +83,8 @@ TOOL_USE = [
     {"role": "tool", "content": "dry"},
     assistant("No."),
 ]
+CALLS = [{"name": "add", "arguments": {"n": n}} for n in (1, 2)]
+TWO_CALLS = [user("Add"), assistant("So", tool_calls=CALLS), *[TOOL_USE[2]] * 2, assistant("3")]
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +127,21 @@ def masked(tokenizer):
         (HAS_NO_END_TOKEN, TWO_TURNS, [" Yes.", " Quite"]),
         (ALWAYS_PROMPTS, TWO_TURNS, ["Yes." + END, "Quite" + END]),
         (SHOWS_CALLS, TOOL_USE, ["call weather" + END, "No." + END]),
+        (
+            NAMES_THE_CALLED_FUNCTION,
+            [TOOL_USE[0], TOOL_USE[1] | {"reasoning": " Hm"}, *TOOL_USE[2:], *TOOL_USE[:2]],
+            [" Hm to=weather {}<|endoftext|>", " final No." + END, " to=weather {}<|endoftext|>"],
+        ),
+        (
+            NAMES_THE_CALLED_FUNCTION,
+            [user(' to=weather {"digit": "7"}'), TOOL_USE[1] | {"weight": 0}, *TOOL_USE[2:]],
+            [" final No." + END],
+        ),
+        (
+            PUTS_RESULTS_INSIDE_THE_TURN,
+            TWO_CALLS,
+            ['call{"n": 1}call{"n": 2}<|endoftext|>', "So3" + END],
+        ),
     ],
     ids=lambda value: "",
 )
@@ -118,7 +154,12 @@ def test_the_mask_is_what_the_assistant_wrote(masked, chat_template, messages, p
     [
         (None, [user("Alone")], "no turn of the assistant"),
         (KEEPS_ONLY_THE_END, TWO_TURNS, "does not show each assistant turn"),
-        (SHOWS_RESULTS_ONLY_BESIDE_CALLS, TOOL_USE, "does not show each tool turn"),
+        (SHOWS_RESULTS_ONLY_BESIDE_CALLS, TOOL_USE, "does not show each assistant turn"),
+        (
+            PUTS_RESULTS_INSIDE_THE_TURN,
+            [*TWO_CALLS[:4], assistant("3", weight=0)],
+            "another weight",
+        ),
         (COUNTS_THE_ANSWER, TWO_TURNS, "change the other turns"),
         (
             HAS_NO_END_TOKEN,

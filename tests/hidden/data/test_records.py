@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from kvferry.hidden import BadSample
+from kvferry.hidden.data.first_reading import first_digest
 from kvferry.hidden.data.records import Chat, Text, Tokens, digest, parse
 
 MESSAGES = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -25,11 +26,19 @@ MASKED = Tokens([5, 6], [False, True])
         ("Hi", Text("Hi")),
         ({"text": "Hi", "instruction": "Say", "output": "Hi"}, Text("Hi")),
         ({"instruction": "Hi", "input": float("nan"), "output": "Hello", "images": []}, CHAT),
+        ({"query": "Hi", "response": "Hello"}, CHAT),
+        ({"input": MESSAGES[:1], "output": "Hello"}, CHAT),
+        ({"text": "", "instruction": "Hi", "output": "Hello"}, CHAT),
+        (
+            [{"role": "tool", "content": [{"type": "cafe"}]}],
+            Chat([{"role": "tool", "content": '[{"type": "cafe"}]'}], None, []),
+        ),
         ({"prompt": MESSAGES[:1], "completion": "Hello", "label": True}, CHAT),
         ({"conversation": {"role": ["user", "assistant"], "content": ["Hi", "Hello"]}}, CHAT),
         ({"messages": MESSAGES, "chosen": MESSAGES, "rejected": MESSAGES}, CHAT),
         ({"input_ids": None, "messages": None, "text": "Hi"}, Text("Hi")),
         (MESSAGES, CHAT),
+        ([MESSAGES[0], MESSAGES[1] | {"thinking": True, "weight": ""}], CHAT),
         ({"messages": [turn | {"tool_calls": None} for turn in MESSAGES], "tools": "[]"}, CHAT),
         (
             {
@@ -71,6 +80,7 @@ def test_each_form_gives_the_same_record(value, record):
         ([MESSAGES[0], {"role": "\x1b[2J", "content": ""}], r"turn 2: the role is '\\x1b"),
         ([{"role": "user"}], "no content"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "media"),
+        ([{"role": "tool", "content": [{"type": "image", "source": {}}]}], "media"),
         ([{"role": "assistant", "tool_calls": [{}]}], "names no function"),
         ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "[1]"}]}], "an object"),
         ([{"from": "function_call", "value": "f(1)"}], "function_call turn must be JSON"),
@@ -96,3 +106,9 @@ def test_each_form_gives_the_same_record(value, record):
 def test_a_malformed_record_is_refused_with_the_reason(value, words):
     with pytest.raises(BadSample, match=words):
         parse(value)
+
+
+def test_a_mask_of_nan_was_a_bad_record_in_the_first_reading():
+    """Or the `data_id` in a state of kvferry 0.1 would not be recognized."""
+    record = {"input_ids": [5, 6], "loss_mask": float("nan")}
+    assert (parse(record), first_digest(record)) == (Tokens([5, 6]), None)

@@ -124,6 +124,7 @@ def tar():
     ("files", "words"),
     [
         ({"train-0.jsonl": b"", "test-0.jsonl": b""}, r"several splits.*-\*.jsonl'"),
+        ({f"train_{one}-00000-of-00001.jsonl": b"" for one in ("sft", "gen")}, "several splits"),
         ({"en/0.jsonl": b"", "fr/0.jsonl": b""}, "several splits, subsets"),
         ({"a.jsonl": b"", "a.parquet": b""}, "or formats"),
         ({f"a-0000{n}-of-00003.jsonl": b"" for n in (0, 2)}, "lacks the shard a-00001-of-00003"),
@@ -139,6 +140,23 @@ def test_a_folder_that_is_not_one_whole_set_is_refused(tmp_path, files, words):
     write(tmp_path, files)
     with pytest.raises(ConfigError, match=words):
         RecordFile(tmp_path)
+
+
+def test_the_suggested_glob_takes_every_shard_and_a_glob_names_a_missing_one(tmp_path, caplog):
+    names = ["test-00000-of-00001-f7d", "train-00000-of-00002-a3e", "train-00001-of-00002-0b1"]
+    write(tmp_path, {f"{name}.jsonl": b"%d" % number for number, name in enumerate(names)})
+    with pytest.raises(ConfigError) as refused:
+        RecordFile(tmp_path)
+    assert list(RecordFile(pattern := str(refused.value).split("'")[-2])) == [1, 2]
+    assert not caplog.messages
+    (tmp_path / f"{names[1]}.jsonl").unlink()
+    assert list(RecordFile(pattern)) == [2]
+    assert "train-00000-of-00002" in caplog.text
+
+
+def test_samples_may_be_saved_inside_the_folder_of_shards(tmp_path):
+    write(tmp_path, {"a.jsonl": b"1", "out/kvferry-capture.json": b"{}"})
+    assert list(RecordFile(tmp_path)) == [1]
 
 
 def test_files_that_give_no_records_are_named(tmp_path, caplog):

@@ -12,12 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from kvferry.cli import main
 from kvferry.hidden import Sample
 from kvferry.hidden.export.folder import MANIFEST, open_folder
-from tests.hidden.data.shapes import PLAIN
+from tests.hidden.data.shapes import PLAIN, WITH_TOOLS
 from tests.hidden.data.test_shards import FORMATS
 from tests.hidden.reference import check_sample
 from tests.launch.command import Command
@@ -170,6 +171,38 @@ def test_stale_samples_are_named_and_only_they_are_redone(capture, run, out):
     status, output = run(data)
     assert (status, snapshot(out)) == (3, after)
     assert "0 new (0 tokens), 5 from before, 1 bad" in output
+
+
+@pytest.mark.long
+def test_another_chat_template_makes_stale_the_samples_that_it_changes(capture, run, out, tmp_path):
+    """The model's own template adds a system prompt where there is none, and this one does not."""
+    (tmp_path / "template").write_text(WITH_TOOLS)
+    lines = [json.dumps(PLAIN["sharegpt"][0]), json.dumps(SHAREGPT), IDS[0]]
+    assert run(lines)[0] == 0
+    before = snapshot(out)
+    with capture.start_another("--chat-template", tmp_path / "template") as engine:
+        other = ("--url", engine.wait_ready().url)
+        status, output = run(lines, *other)
+        assert (status, snapshot(out), output.count("is stale")) == (4, before, 1)
+        assert "hs_1.safetensors is stale: the record now gives other tokens" in output
+        assert "3 of 3 records: 1 new" in run(lines, *other, "--redo-stale")[1]
+        assert run(lines, *other)[0] == 0
+    assert "hs_1.safetensors is stale" in run(lines)[1]
+
+
+def test_a_sample_that_names_another_chat_template_is_compared_with_its_record(run, out):
+    lines = [json.dumps(SHAREGPT)] * 2
+    assert run(lines)[0] == 0
+    for index in range(2):
+        with safe_open(path := out / f"hs_{index}.safetensors", "pt") as file:
+            metadata = file.metadata()
+        metadata["kvferry_template"] += "other"
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        tensors["token_ids"][0] += index
+        save_file(tensors, path, metadata)
+    status, output = run(lines)
+    assert (status, output.count("is stale")) == (4, 1)
+    assert "hs_1.safetensors is stale: the record now gives other tokens" in output
 
 
 def test_a_folder_of_format_1_is_not_taken_for_stale_when_the_input_is_other(run, out):

@@ -1,8 +1,12 @@
 """From a record to its token ids and loss mask."""
 
 import json
+import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import msgspec
 
 from kvferry.errors import UsageError
 from kvferry.hidden.client import HiddenStateClient
@@ -10,9 +14,13 @@ from kvferry.hidden.data.loss_mask import LossMasker, common_prefix_length
 from kvferry.hidden.data.records import Chat, Completion, Record, Segments, Text, Tokens
 from kvferry.hidden.data.template_check import TemplateCheck
 from kvferry.hidden.data.tokenizers import EngineTokenizer, LocalTokenizer, Tokenizer
+from kvferry.hidden.data.turns import with_call_ids
 from kvferry.hidden.errors import BadSample
 
 _MAX_TEMPLATES = 64
+_MAX_ARGUMENTS = 100
+
+logger = logging.getLogger(__name__)
 
 
 class _Template(NamedTuple):
@@ -48,6 +56,7 @@ class RecordEncoder:
         )
         self._templates: dict[str, _Template] = {}
         self._warned: set[str] = set()
+        self._tried_arguments: set[str] = set()
         self._masks = assistant_mask
         self._truncate = truncate
         longest = client.info().max_tokens
@@ -63,22 +72,36 @@ class RecordEncoder:
             )
         return Tokens(tokens.ids[:limit], tokens.loss_mask and tokens.loss_mask[:limit])
 
-    def check_template(self, chat: Chat) -> None:
-        """Raises BadSample if the template leaves out a part of the conversation."""
-        self._template(chat).check.check(chat)
-
     def _tokenize(self, record: Record) -> Tokens:
         if isinstance(record, Tokens):
             return record
         if isinstance(record, Text):
             return Tokens(self.tokenizer.text(record.text))
         if isinstance(record, Chat):
-            tokenizer, check, masker = self._template(record)
-            ids = tokenizer.chat(record.messages, record.tools)
-            check.check(record)
-            return Tokens(ids, masker.mask(record, ids) if self._masks else None)
+            return self._chat(record)
         tokens = self._segments(record) if isinstance(record, Segments) else self._joined(record)
         return tokens if self._masks else Tokens(tokens.ids)
+
+    def _chat(self, record: Chat) -> Tokens:
+        chat = msgspec.structs.replace(record, messages=with_call_ids(record.messages))
+        tokenizer, check, masker = self._template(chat)
+        ids = tokenizer.chat(chat.messages, chat.tools)
+        check.check(chat)
+        self._name_unused_arguments(chat, ids)
+        return Tokens(ids, masker.mask(chat, ids) if self._masks else None)
+
+    def _name_unused_arguments(self, chat: Chat, ids: list[int]) -> None:
+        """A record may hold its system prompt or tools there, for one model's template."""
+        arguments, tried = chat.template_kwargs or {}, self._tried_arguments
+        for name, value in arguments.items():
+            is_content = isinstance(value, str | list | dict) and value
+            if not is_content or name in tried or len(tried) >= _MAX_ARGUMENTS:
+                continue
+            tried.add(name)
+            emptied = self.tokenizer.with_options(arguments | {name: type(value)()})
+            with suppress(BadSample):
+                if emptied.chat(chat.messages, chat.tools) == ids:
+                    logger.warning("The chat template ignores %r in chat_template_kwargs.", name)
 
     def _joined(self, record: Completion) -> Tokens:
         """A token that spans both parts counts as the completion's."""

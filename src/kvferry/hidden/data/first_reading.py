@@ -27,7 +27,9 @@ def first_digest(value: Any) -> str | None:
 
 def _record(value: Mapping[str, Any]) -> records.Record:
     if value.get("input_ids") is not None:
-        return records.parse({name: value.get(name) for name in _TOKEN_FIELDS})
+        # To that version, NaN was a malformed mask and not an absent one.
+        fields = {name: value.get(name) for name in _TOKEN_FIELDS}
+        return records.parse({k: "NaN" if _is_nan(one) else one for k, one in fields.items()})
     for name in ("messages", "conversations"):
         if value.get(name) is not None:
             if not (turns := as_list(value[name], name)):
@@ -37,6 +39,10 @@ def _record(value: Mapping[str, Any]) -> records.Record:
             trained = [flag for message, flag in pairs if message["role"] == "assistant"]
             return records.Chat([message for message, _ in pairs], tools or None, trained)
     return records.parse(as_text(value["text"], "text"))
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and value != value
 
 
 def _message(turn: Any) -> dict[str, Any]:

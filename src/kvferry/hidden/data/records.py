@@ -13,7 +13,7 @@ from kvferry.hidden.errors import BadSample
 
 _IGNORED_LABEL = -100
 _TURNS = ("messages", "conversations")
-_QUESTIONS = ("instruction", "question", "prompt", "input")
+_QUESTIONS = ("instruction", "question", "prompt", "query", "input")
 _ANSWERS = ("output", "response", "answer")
 _MEDIA = ("images", "videos", "audios", "image", "video", "audio")
 # These would reach `apply_chat_template` itself, and not the template.
@@ -101,10 +101,8 @@ def as_object(value: Any) -> Mapping[str, Any]:
 def _parse(record: Fields, value: Any) -> Record:
     if "input_ids" in record:
         return _tokens(record)
-    if "text" in record and not record.first(*_TURNS):
-        if not (text := as_text(record.take("text"), "text")):
-            raise BadSample("the text is empty")
-        return Text(text)
+    if record.peek("text") not in (None, "") and not record.first(*_TURNS):
+        return Text(as_text(record.take("text"), "text"))
     conversation = Conversation()
     if name := record.first(*_TURNS, "conversation"):
         conversation.add(record, name, record.take(name))
@@ -126,6 +124,8 @@ def _parse(record: Fields, value: Any) -> Record:
 def _unknown_shape(record: Fields, names: list[str]) -> BadSample:
     if record.first("chosen", "chosen_messages"):
         return _preference_pair()
+    if "text" in record:
+        return BadSample("the text is empty")
     if "completions" in record:
         return BadSample("it has labelled steps; join those to train on into one completion")
     return BadSample(
@@ -200,7 +200,7 @@ def _add_completion(conversation: Conversation, record: Fields, prompt: Any, nam
 def _question(record: Fields) -> Any:
     name = record.first(*_QUESTIONS)
     assert name is not None
-    if name == "prompt" and isinstance(record.peek(name), list):
+    if name in ("prompt", "input") and isinstance(record.peek(name), list):
         return record.take(name)
     names = [one for one in dict.fromkeys((name, "input", "context")) if one in record]
     return "\n".join(filter(None, (as_text(record.take(one), one) for one in names)))

@@ -12,7 +12,7 @@ from kvferry.errors import ConfigError
 
 _DATA_FILE = re.compile(r"\.(?:(parquet|arrow)|(?:nd)?json|jsonl)(?:\.(?:gz|bz2|xz|zstd?))?$", re.I)
 _ABOUT_THE_DATA = re.compile(
-    r"dataset_infos?\.json|(README|LICENSE).*|_SUCCESS|_(common_)?metadata"
+    r"dataset_infos?\.json|kvferry-capture\.json|(README|LICENSE).*|_SUCCESS|_(common_)?metadata"
 )
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})")
@@ -37,6 +37,8 @@ def find_shards(path: str) -> list[str]:
     if os.path.lexists(path) or not re.search(r"[*?[]", path):
         return [path]
     if files := [name for name in glob.glob(path, recursive=True) if not os.path.isdir(name)]:
+        if missing := _missing_shard(files):
+            logger.warning("%r does not include the shard %r", path, missing)
         return sorted(files, key=_by_number)
     raise ConfigError(f"no file matches {path}")
 
@@ -60,7 +62,10 @@ def _in_folder(folder: Path) -> list[str]:
     if not names:
         raise ConfigError(f"{folder} holds no JSON Lines, JSON, Parquet or Arrow file")
     _check_one_set(folder, names)
-    _check_none_is_missing(folder, names)
+    if missing := _missing_shard(names):
+        raise ConfigError(
+            f"{folder} lacks the shard {missing}; fetch it, or choose the others with a glob"
+        )
     if others := [name for name in found if not _DATA_FILE.search(name)]:
         logger.warning("%d of the files in %s are not read: %r", len(others), folder, others[:5])
     return [str(folder / name) for name in names]
@@ -68,30 +73,36 @@ def _in_folder(folder: Path) -> list[str]:
 
 def _check_one_set(folder: Path, names: list[str]) -> None:
     """A published folder may hold a test split, or the same records in two formats."""
-    kinds = {
-        (os.path.dirname(name), *_DATA_FILE.findall(name), *_SPLIT.findall(name.lower())): name
-        for name in names
-    }
+    kinds = {}
+    for name in names:
+        # Before its number, a shard has the name of its split, which may be any.
+        splits = [match[1]] if (match := _NUMBERED.match(name)) else _SPLIT.findall(name.lower())
+        kinds[os.path.dirname(name), *_DATA_FILE.findall(name), *splits] = name
     if len(kinds) > 1:
-        one, other, *_ = kinds.values()
+        one, other, *_ = sorted(kinds.values(), key=lambda name: "train" not in name)
         raise ConfigError(
             f"{folder} holds several splits, subsets or formats, such as {one} and {other}; "
-            f"choose with a glob, such as '{folder / re.sub(r'[0-9]+', '*', one)}'"
+            f"choose with a glob, such as '{folder / _glob_of_siblings(one)}'"
         )
 
 
-def _check_none_is_missing(folder: Path, names: list[str]) -> None:
+def _glob_of_siblings(name: str) -> str:
+    """A shard's number may be followed by a hash of its own."""
+    if match := _NUMBERED.match(name):
+        return f"{match[1]}-*-of-*.{name[match.end() :].partition('.')[2]}"
+    parent, base = os.path.split(name)
+    return os.path.join(parent, re.sub(r"[0-9]+", "*", base))
+
+
+def _missing_shard(names: list[str]) -> str | None:
     numbers: dict[tuple[str, int], set[int]] = {}
     for match in filter(None, map(_NUMBERED.match, names)):
         numbers.setdefault((match[1], int(match[3])), set()).add(int(match[2]))
     for (stem, total), present in numbers.items():
         if len(present) < total:
             first = int(total in present)  # Some count from 1.
-            missing = min(set(range(first, first + total)) - present)
-            raise ConfigError(
-                f"{folder} lacks the shard {stem}-{missing:05}-of-{total:05}; "
-                "fetch it, or choose the others with a glob"
-            )
+            return f"{stem}-{min(set(range(first, first + total)) - present):05}-of-{total:05}"
+    return None
 
 
 def _by_number(name: str) -> tuple[list[str], str]:

@@ -5,6 +5,7 @@ rendered with a marker in place of each part, and each marker must be in the res
 """
 
 import logging
+import re
 from typing import Any
 
 from kvferry.hidden.data.records import Chat
@@ -21,7 +22,11 @@ _PARTS = {
     "tool": "tool results",
 }
 # Good templates leave these out on purpose, as they do when the model is served.
-_REASONING, _BESIDE_CALLS = "reasoning", "text beside a tool call"
+_REASONING, _LAST_REASONING, _BESIDE_CALLS = _OPTIONAL = (
+    "reasoning in some turns",
+    "reasoning of the last answer, so it is not trained on",
+    "text beside a tool call in some turns",
+)
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +43,12 @@ class TemplateCheck:
         marked = _Marked(chat)
         if (missing := self._missing.get(marked.shape)) is None:
             text = self._tokenizer.decode(self._tokenizer.chat(marked.messages, marked.tools))
-            parts = [part for marker, part in marked.parts.items() if marker not in text]
+            found = set(re.findall(r"marker\d+x", text))
+            parts = [part for marker, part in marked.parts.items() if marker not in found]
             if len(self._missing) >= _MAX_SHAPES:
                 self._missing.clear()
             missing = self._missing[marked.shape] = list(dict.fromkeys(parts))
-        if needed := [part for part in missing if part not in (_REASONING, _BESIDE_CALLS)]:
+        if needed := [part for part in missing if part not in _OPTIONAL]:
             raise BadSample(
                 f"the chat template leaves out the record's {' and '.join(needed)}. Use a template "
                 "that renders them (the engine's --chat-template), or write them into the text "
@@ -51,7 +57,7 @@ class TemplateCheck:
         for part in missing:
             if part not in self._warned:
                 self._warned.add(part)
-                logger.warning("The chat template leaves out the %s in some turns.", part)
+                logger.warning("The chat template leaves out the %s.", part)
 
 
 class _Marked:
@@ -60,7 +66,8 @@ class _Marked:
     def __init__(self, chat: Chat) -> None:
         self.parts: dict[str, str] = {}
         self.tools = [self._tool(tool) for tool in chat.tools] if chat.tools else None
-        self.messages = [self._message(message) for message in chat.messages]
+        self.messages = [self._message(message, _REASONING) for message in chat.messages[:-1]]
+        self.messages.append(self._message(chat.messages[-1], _LAST_REASONING))
         turns = ((one["role"], one["content"], *one) for one in self.messages)
         self.shape = hash((*self.parts.values(), *turns))
 
@@ -71,17 +78,17 @@ class _Marked:
     def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         return tool | {"function": {**tool["function"], "name": self._marker("tools")}}
 
-    def _message(self, message: Message) -> Message:
+    def _message(self, message: Message, reasoning: str) -> Message:
         marked = dict(message)
         thought, _, said = message["content"].rpartition("</think>")
         if message["role"] != "assistant":
             thought, said = "", message["content"]
-        marked["content"] = f"<think>{self._marker(_REASONING)}</think>" if thought else ""
+        marked["content"] = f"<think>{self._marker(reasoning)}</think>" if thought else ""
         if said.strip():
             part = _BESIDE_CALLS if "tool_calls" in message else _PARTS[message["role"]]
             marked["content"] += self._marker(part)
         if names := message.keys() & {"reasoning", "reasoning_content", "thinking"}:
-            marked |= dict.fromkeys(names, self._marker(_REASONING))
+            marked |= dict.fromkeys(names, self._marker(reasoning))
         if "tool_calls" in message:
             marked["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
         return marked

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from kvferry.hidden.data.values import (
@@ -29,6 +30,10 @@ _ROLES = {
 }
 _TRAINING_FLAGS = ("weight", "loss_weight", "train", "training", "loss")
 _TEXT_BLOCKS = (None, "text", "input_text", "output_text", "refusal")
+_OTHER_BLOCKS = re.compile(
+    r"((input|output)_)?(image|audio|video|file|document)(_url)?|resource(_link)?|search_result"
+    r"|tool_\w+|(redacted_)?thinking|reasoning"
+)
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 
@@ -121,6 +126,28 @@ class Conversation:
         return weights != {0}
 
 
+def with_call_ids(messages: list[Message]) -> list[Message]:
+    """Give an id to each call that has none, and pair results that have none with calls in order.
+
+    ShareGPT has no ids. Mistral's templates want nine characters, and Gemma 4 finds calls by them.
+    """
+    linked, numbers = [], count()
+    waiting: dict[str, None] = {}
+    for message in messages:
+        if "tool_calls" in message:
+            calls = [
+                call | {"id": call["id"] or f"call{next(numbers):05}"}
+                for call in message["tool_calls"]
+            ]
+            message = message | {"tool_calls": calls}
+            waiting = dict.fromkeys(str(call["id"]) for call in calls)
+        elif message["role"] == "tool" and waiting:
+            message = message | {"tool_call_id": message.get("tool_call_id") or next(iter(waiting))}
+            waiting.pop(str(message["tool_call_id"]), None)
+        linked.append(message)
+    return linked
+
+
 def read_tools(record: Fields) -> list[Any] | None:
     """OpenAI's form. ShareGPT and Anthropic leave out its outer object."""
     tools = []
@@ -179,9 +206,17 @@ def _content(owner: Fields, name: str, role: str) -> _Content:
 
 
 def _has_blocks(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(one, Mapping) and ("type" in one or "text" in one) for one in value
+    """A tool's own JSON may be a list of objects with a `type` too, such as places on a map."""
+    if not (isinstance(value, list) and all(isinstance(one, Mapping) for one in value)):
+        return False
+    return all("type" in one or "text" in one for one in value) and (
+        not value or any(map(_is_block, value))
     )
+
+
+def _is_block(value: Mapping[str, Any]) -> bool:
+    kind = value.get("type")
+    return "text" in value or kind in _TEXT_BLOCKS or bool(_OTHER_BLOCKS.fullmatch(str(kind)))
 
 
 def _add_block(content: _Content, block: Fields) -> None:
@@ -219,7 +254,8 @@ def _only_text(owner: Fields, name: str, role: str = "") -> str:
 
 def _reasoning(turn: Fields, content: _Content) -> Message:
     names = ("reasoning", "reasoning_content", "thinking")
-    found = {name: _content(turn, name, "") for name in names if turn.take(name)}
+    given = [name for name in names if turn.peek(name) is not True]  # A flag stays unused.
+    found = {name: _content(turn, name, "") for name in given if turn.take(name)}
     texts = {one.text for one in found.values()} | {"\n".join(content.thoughts)}
     if len(texts := texts - {""}) > 1:
         raise BadSample("it has two different texts of reasoning; remove one")
@@ -231,7 +267,7 @@ def _reasoning(turn: Fields, content: _Content) -> Message:
 
 
 def _weight(owner: Fields) -> Any:
-    flags = [owner.take(name) for name in _TRAINING_FLAGS if name in owner]
+    flags = [owner.take(name) for name in _TRAINING_FLAGS if not is_empty(owner.peek(name))]
     for flag in flags:
         if not isinstance(flag, int | float):
             raise BadSample(f"a weight or flag is a number, true or false, not {shown(flag)}")

@@ -8,14 +8,14 @@ from typing import Any, Protocol
 from kvferry.hidden.client import HiddenStateClient
 from kvferry.hidden.data import records
 from kvferry.hidden.data.builder import SampleBuilder
-from kvferry.hidden.data.encoder import RecordEncoder
 from kvferry.hidden.data.prefetch import prefetched
 from kvferry.hidden.data.source import RecordSource
 from kvferry.hidden.errors import BadSample
 from kvferry.hidden.export.folder import Manifest, OutputFolder, Saved, open_folder
+from kvferry.hidden.export.staleness import Staleness
 from kvferry.hidden.sample import Sample
 
-# What the folder has of a record. A sample that kvferry 0.1 saved is unchecked at first.
+# What the folder has of a record. A sample of kvferry 0.1 or of another template starts unchecked.
 _MISSING, _DONE, _UNCHECKED, _STALE = range(4)
 
 
@@ -57,10 +57,11 @@ def export_records(
             model=client.info().root, source=builder.source, truncated_to=limit, **chat
         )
         states = bytearray(len(source))
-        folder.resume(manifest, longest, partial(_match, source, folder, states))
+        staleness = Staleness(source, builder.encoder, folder)
+        folder.resume(manifest, longest, partial(_match, source, folder, staleness, states))
         unchecked = (index for index, state in enumerate(states) if state == _UNCHECKED)
-        check = partial(_why_stale, source, builder.encoder, folder)
-        with closing(prefetched(check, unchecked, concurrency)) as verdicts:
+        verdicts = prefetched(lambda one: (one, staleness.reason(one)), unchecked, concurrency)
+        with closing(verdicts):
             for index, reason in verdicts:
                 states[index] = _STALE if reason else _DONE
                 if reason and not redo_stale:
@@ -73,50 +74,40 @@ def export_records(
         with closing(prefetched(partial(_fetch, source, builder), left, concurrency)) as outcomes:
             for index, outcome in outcomes:
                 if not isinstance(outcome, str):
-                    folder.write(*outcome)
-                    listener.on_written(len(outcome[0].token_ids))
+                    sample, record = outcome
+                    is_chat = isinstance(record, records.Chat)
+                    template_digest = staleness.template_digest if is_chat else None
+                    folder.write(sample, records.digest(record), template_digest)
+                    listener.on_written(len(sample.token_ids))
                     continue
                 if states[index] == _STALE:
                     outcome += f". Its stale sample is now {folder.set_aside(index)}"
                 listener.on_bad_record(f"{source.place(index)}: {outcome}")
 
 
-def _match(source: RecordSource, folder: OutputFolder, states: bytearray, saved: Saved) -> None:
+def _match(
+    source: RecordSource,
+    folder: OutputFolder,
+    staleness: Staleness,
+    states: bytearray,
+    saved: Saved,
+) -> None:
     """Note a saved sample, or refuse the folder if it is not of the record with its number."""
     index, exists = saved.record, saved.record < len(source)
     digest_of = source.first_digest if saved.is_first_reading else source.digest
     if not (exists and saved.digest and saved.digest == digest_of(index)):
         place = source.place(index) if exists else f"any of these {len(source):,} records"
         raise folder.refusal(f"was made from other input: hs_{index}.safetensors is not of {place}")
-    states[index] = _UNCHECKED if saved.is_first_reading else _DONE
-
-
-def _why_stale(
-    source: RecordSource, encoder: RecordEncoder, folder: OutputFolder, index: int
-) -> tuple[int, str]:
-    """How a sample of kvferry 0.1 differs from what its record gives now, if it does."""
-    try:
-        record = source[index]
-        chat = record if isinstance(record, records.Chat) else None
-        # An unchanged record needs no tokenizing, but that version rendered tools differently.
-        if records.digest(record) == source.first_digest(index) and not (chat and chat.tools):
-            if chat:
-                encoder.check_template(chat)
-            return index, ""
-        now, saved = encoder.encode(record), folder.tokens(index)
-    except BadSample as error:
-        return index, f"the record is now refused, because {error}"
-    if now.ids != saved.ids:
-        return index, "the record now gives other tokens"
-    return index, "" if now == saved else "the record now gives another loss mask"
+    same_template = not saved.template_digest or saved.template_digest == staleness.template_digest
+    states[index] = _DONE if same_template and not saved.is_first_reading else _UNCHECKED
 
 
 def _fetch(
     source: RecordSource, builder: SampleBuilder, index: int
-) -> tuple[int, tuple[Sample, str] | str]:
-    """The sample and its record's digest, or what is wrong with the record."""
+) -> tuple[int, tuple[Sample, records.Record] | str]:
+    """The sample and its record, or what is wrong with the record."""
     try:
         record = source[index]
-        return index, (builder.sample(record, index), records.digest(record))
+        return index, (builder.sample(record, index), record)
     except BadSample as error:
         return index, str(error)

@@ -26,6 +26,8 @@ _SCRATCH = ".kvferry-partial"
 _RECORD_KEY = "kvferry_record"
 # Which reading of records made a sample. Those of kvferry 0.1 lack it, and may be stale.
 _READING_KEY, _READING = "kvferry_reading", "2"
+# For each sample and not in the manifest, so that a folder that is half redone tells them apart.
+_TEMPLATE_KEY = "kvferry_template"
 _SAMPLE_NAME = re.compile(r"hs_(0|[1-9][0-9]{0,17})\.safetensors")
 
 
@@ -50,6 +52,7 @@ class Saved(NamedTuple):
     record: int
     digest: str | None
     is_first_reading: bool
+    template_digest: str | None  # Only a conversation has one.
 
 
 class OutputFolder:
@@ -75,14 +78,17 @@ class OutputFolder:
         self._publish(MANIFEST, lambda path: path.write_bytes(text))
         os.fsync(self._descriptor)  # No sample may outlive a power cut that the manifest does not.
 
-    def write(self, sample: Sample, record_digest: str) -> None:
+    def write(self, sample: Sample, record_digest: str, template_digest: str | None) -> None:
         assert sample.index is not None
         tensors = {"hidden_states": sample.hidden_states, "token_ids": sample.token_ids}
         if sample.loss_mask is not None:
             tensors["loss_mask"] = sample.loss_mask
+        metadata = {_RECORD_KEY: record_digest, _READING_KEY: _READING}
+        if template_digest:
+            metadata[_TEMPLATE_KEY] = template_digest
 
         def save(path: Path) -> None:
-            save_file(tensors, path, {_RECORD_KEY: record_digest, _READING_KEY: _READING})
+            save_file(tensors, path, metadata)
             shutil.copymode(self._path / MANIFEST, path)  # safetensors ignores the umask.
 
         self._publish(self._file(sample.index).name, save)
@@ -142,7 +148,8 @@ class OutputFolder:
             return None  # For example, an interrupted copy.
         if tokens > max_tokens:
             raise self.refusal(f"holds a sample of {tokens} tokens, and the limit is {max_tokens}")
-        return Saved(index, metadata.get(_RECORD_KEY), _READING_KEY not in metadata)
+        digest, template_digest = metadata.get(_RECORD_KEY), metadata.get(_TEMPLATE_KEY)
+        return Saved(index, digest, _READING_KEY not in metadata, template_digest)
 
     def _file(self, index: int) -> Path:
         return self._path / f"hs_{index}.safetensors"
