@@ -8,13 +8,13 @@ from tests.hidden.bridges.process import Trainer
 
 @pytest.fixture(scope="package")
 def trainers(capture, tmp_path_factory):
-    """Both trainers' processes, by name. They load side by side."""
+    """The trainers' processes, by name. They load side by side."""
     with capture.holding_no_more(), ExitStack() as stack:
         yield {
             name: stack.enter_context(
                 closing(Trainer(name, tmp_path_factory.mktemp(name), capture.secret))
             )
-            for name in ("modelopt", "speculators")
+            for name in ("modelopt", "specforge", "speculators")
         }
 
 
