@@ -2,13 +2,14 @@
 
 import threading
 from contextlib import suppress
+from functools import cached_property
 
 from kvferry.errors import TransferError
 from kvferry.protocol.ids import new_id
 from kvferry.protocol.messages import Own
 from kvferry.protocol.tickets import Endpoint
 from kvferry.transfer.client_connection import ClientConnection
-from kvferry.transfer.secret import load_secret
+from kvferry.transfer.secret import Secret, load_secret
 
 
 class Owner:
@@ -19,10 +20,14 @@ class Owner:
 
     def __init__(self, secret: str | bytes | None) -> None:
         self.id = new_id()
-        self._secret, self._lock = load_secret(secret), threading.Lock()
+        self._given_secret, self._lock = secret, threading.Lock()
         self._connections: dict[Endpoint, ClientConnection] = {}
         self._dialling: set[Endpoint] = set()
         self._closed = False
+
+    @cached_property
+    def _secret(self) -> Secret:
+        return load_secret(self._given_secret)
 
     def connect(self, ticket: str) -> None:
         """Never raises. After a failure, offers are left to their leases until the next call."""
@@ -41,6 +46,7 @@ class Owner:
         for connection in self._connections.values():
             if connection.channel is not None:
                 connection.channel.socket.close()  # A shutdown would end the parent's too.
+        self._lock, self._connections = threading.Lock(), {}
 
     def _connect(self, sender: Endpoint) -> None:
         with self._lock:

@@ -85,6 +85,12 @@ def test_a_last_layer_that_the_norm_does_not_turn_into_the_logits_is_refused(tmp
         FinalNorm(str(tmp_path)).check(computed, TOKENS)
 
 
+def test_a_wrong_embedding_key_is_named(tmp_path):
+    Computed("llama", tmp_path)
+    with pytest.raises(ConfigError, match=r"has no tensor text\.norm\.weight"):
+        FinalNorm(str(tmp_path), "text.embed_tokens.weight")
+
+
 def test_a_model_with_no_final_norm_is_refused(tmp_path):
     config = AutoConfig.for_model("openai-gpt", vocab_size=8, n_embd=8, n_layer=1, n_head=1)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)

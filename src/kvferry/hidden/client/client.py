@@ -147,6 +147,7 @@ class HiddenStateClient(Closable):
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._puller: Puller | None = None
         self._owner = Owner(self._secret)
+        weakref.finalize(self, self._owner.close).atexit = False
         _clients.add(self)
 
     def _get_puller(self) -> Puller:

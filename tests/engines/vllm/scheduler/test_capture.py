@@ -4,12 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.lora.request import LoRARequest
 
 from kvferry.engines.vllm.capture import find_hidden_layer
 from kvferry.hidden import CaptureError, HiddenStateClient
 from tests.engines.vllm.scheduler.conftest import MODES
 from tests.support import fake_workers, vllm_versions
 from tests.support.fake_model import Chunk
+from tests.support.handoffs import connector
 from tests.support.models import HIDDEN, random_prompt
 from tests.support.scheduler import Step, SteppedEngine, make_request
 from tests.support.scheduler_inputs import fake_image
@@ -116,3 +118,20 @@ def test_after_a_weight_update_samples_have_another_source(start_capture, client
         client.pull(engine.offer(prompt)["handle"])
     with HiddenStateClient(None) as new:
         assert torch.equal(new.pull(engine.offer(prompt)["handle"]).hidden_states, rows_of(prompt))
+
+
+@pytest.mark.parametrize("adapter", [None, LoRARequest("tuned", 1, "/unread")])
+def test_only_a_request_with_no_adapter_uses_the_prefix_cache(start_capture, adapter):
+    engine, prompt = start_capture(), random_prompt(100)
+    engine.offer(prompt, lora_request=adapter)
+    engine.add(make_request("again", prompt, 1, lora_request=adapter))
+    computed = engine.scheduler.schedule().num_scheduled_tokens["again"]
+    assert (computed == len(prompt)) == (adapter is not None)
+
+
+def test_vllm_takes_pipeline_stages_only_with_our_connector(configure):
+    options = {"speculative_config": CAPTURING, "pipeline_parallel_size": 2}
+    config = configure(kv=connector(), **options)
+    assert config.speculative_config.target_parallel_config.pipeline_parallel_size == 2
+    with pytest.raises(NotImplementedError, match="Pipeline parallelism is not supported"):
+        configure(**options)
