@@ -50,6 +50,13 @@ def test_only_tp_pp_and_replicas_take_more_gpus(flags, gpus):
         assert len(engine.env["CUDA_VISIBLE_DEVICES"].split(",")) == engine.ranks == gpus
 
 
+def test_each_role_gets_only_its_own_context_parallelism():
+    for_prefill = ["--attn-cp-size", "2", "--enable-prefill-cp", "--cp-strategy=zigzag"]
+    prefill, decode = plan("--tp=2", *for_prefill, "--decode-context-parallel-size=2")
+    assert prefill.flags[-5:] == ["--tp=2", *for_prefill]
+    assert decode.flags[-2:] == ["--tp=2", "--decode-context-parallel-size=2"]
+
+
 def test_ranks_on_a_cpu_get_their_own_cores(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(4, 12)))
     cores = [engine.env["SGLANG_CPU_OMP_THREADS_BIND"] for engine in plan("--pp-size=2")]

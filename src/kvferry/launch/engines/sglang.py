@@ -24,6 +24,14 @@ _ALIASES = {
     **dict.fromkeys(("--tp", "--tensor-parallel-size"), "--tp-size"),
     **dict.fromkeys(("--pp", "--pipeline-parallel-size"), "--pp-size"),
     **dict.fromkeys(("--dp", "--data-parallel-size"), "--dp-size"),
+    "--attention-context-parallel-size": "--attn-cp-size",
+    "--decode-context-parallel-size": "--dcp-size",
+}
+# Each kind of context parallelism serves one phase, and no engine can have both.
+_ONLY_FOR: dict[str, Role] = {
+    **dict.fromkeys(("--attn-cp-size", "--enable-prefill-cp"), "prefill"),
+    **dict.fromkeys(("--cp-strategy", "--cp-kv-layout"), "prefill"),
+    **dict.fromkeys(("--dcp-size", "--dcp-comm-backend", "--dcp-replicate-q-proj"), "decode"),
 }
 _RESERVED = RESERVED_FLAGS | {
     "--model-path": RESERVED_FLAGS["--model"],
@@ -131,8 +139,9 @@ def _flags(options: UpOptions, role: Role, placement: Placement, user: EngineFla
     defaults.update(placement.defaults)
     if role == "decode" and placement.defaults is _ON_CPU:
         defaults.update(_DECODE_ON_CPU)
+    for_others = (flag for flag, owner in _ONLY_FOR.items() if owner != role)
     # The user's come later, so that they also win in a spelling that `has` does not know.
-    return [*_QUIET, *user.missing(defaults), *user.words()]
+    return [*_QUIET, *user.missing(defaults), *user.words(*for_others)]
 
 
 def _settings(options: UpOptions, env: Mapping[str, str]) -> dict[str, Any]:
