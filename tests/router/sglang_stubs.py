@@ -14,6 +14,7 @@ from tests.router.scripts import event
 from tests.router.stubs import DONE, QUICK_PROBES, Rig, Stub, answer, drop, stream
 
 BOOTSTRAP_PORT = 8998
+CURRENT_BACKEND = 'kvferry_quarantined_blocks{dp_rank="0"} 0.0\n'
 FAILED = "Decode transfer failed for request rank=0 with exception kvferry checksum: piece 3"
 
 
@@ -41,11 +42,12 @@ class SglangStub(Stub):
         super().__init__(host)
         self.info = {"disaggregation_mode": mode, "disaggregation_bootstrap_port": BOOTSTRAP_PORT}
         self.key = None
-        self.metrics = "#\nsglang:token_usage 0.25\n"
+        self.metrics = "#\nsglang:token_usage 0.25\n" + CURRENT_BACKEND
         self.cuts = deque()  # After how many events each of the next streams breaks.
         self.salts = deque()  # For the next answers, which then differ as samples do.
         self.holds = deque()  # After how many events each of the next streams waits, and for what.
         self.held = False
+        self.responses = []  # The ids of those that it has stored.
         self._mode, self._rooms = mode, rooms
 
     async def _list_models(self, request):
@@ -62,6 +64,9 @@ class SglangStub(Stub):
             return await self.health(request)
         if request.path == "/server_info":
             return self._guarded(request, self.info)
+        if request.path.startswith("/v1/responses/"):
+            id = request.path.rpartition("/")[2]
+            return web.json_response({"id": id}, status=200 if id in self.responses else 404)
         body = await request.json()
         if request.path == "/tokenize":
             text = body.get("prompt") or templated(body["messages"])

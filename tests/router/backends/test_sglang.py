@@ -56,7 +56,7 @@ async def test_a_failed_handoff_is_counted_and_retried_in_a_new_room(sglang, str
         assert text_of(await sglang.ask(rid="mine")) == ANSWER
     first, second = rooms(sglang.decode)
     assert first != second and rooms(sglang.prefills[1]) == [second]
-    assert [body.get("rid") for body in sglang.decode.bodies] == ["mine", None]
+    assert [body.get("rid", "")[:5] for body in sglang.decode.bodies] == ["mine-", ""]
     await until(lambda: not sglang.prefill.active)
 
     # The engine counts it too, and it must not show twice.

@@ -11,11 +11,12 @@ from kvferry.router.api.routes import SGLANG_ONLY
 from kvferry.router.api.sse import named
 from kvferry.router.backends.sglang import migration
 from tests.router.scripts import event
-from tests.router.sglang_stubs import FAILED, continued, error, error_event
+from tests.router.sglang_stubs import CURRENT_BACKEND, FAILED, continued, error, error_event
 from tests.router.stubs import COMPLETIONS, DONE, answer, hang, stream, until, wait_for
 
 GENERATE, MESSAGES = "/generate", "/v1/messages"
 FOUR = {"max_new_tokens": 4}
+MANY_FIELDS = {f"x{number}": 0 for number in range(1024)}
 
 
 def aborted(status, message="no"):
@@ -49,10 +50,10 @@ async def test_a_batch_is_split_with_all_that_belongs_to_each_prompt(sglang):
     replies = await generate(sglang, **own, **theirs)
     assert [one["text"] for one in replies] == [continued("a", 4), continued("bb", 4)]
     first, second = sorted(sglang.decode.bodies, key=lambda body: body["text"])
-    assert (first["rid"], first["image_data"], first["mm_hashes"]) == ("r_0", "x", ["1"])
-    assert (second["rid"], second["image_data"], second["video_data"]) == ("r_1", ["y", "z"], [])
+    assert [one["meta_info"]["id"] for one in replies] == ["r_0", "r_1"]
+    assert (first["image_data"], first["mm_hashes"]) == ("x", ["1"])
+    assert (second["image_data"], second["video_data"]) == (["y", "z"], [])
     assert first.keys() - own.keys() == {
-        "prompt",
         "bootstrap_host",
         "bootstrap_port",
         "bootstrap_room",
@@ -76,6 +77,13 @@ async def test_samples_get_their_indexes_and_seeds(sglang):
         ({"text": []}, "one prompt or a list"),
         ({"text": [["a"]]}, "one prompt or a list"),
         ({"input_ids": [[[1]]]}, "one prompt or a list"),
+        ({"text": [None], "input_ids": [[[1], [2], [3]]]}, "`input_ids` must be one prompt"),
+        ({"input_ids": [None], "input_embeds": [[[1.0]]]}, "`input_ids` must be one too"),
+        ({"text": [None], "input_embeds": [[[[1.0]]]]}, "`input_embeds` must be one prompt"),
+        ({"text": "a", "input_ids": [[1], [2]]}, "`text` must be one too"),
+        ({"text": ["a"] * 1024} | MANY_FIELDS, "fields times its choices"),
+        ({"text": "a", "sampling_params": {"n": 1024}} | MANY_FIELDS, "fields times its choices"),
+        ({"text": "a", "rid": 5}, "`rid` must be a string"),
         ({"text": ["a", "b"], "lora_path": ["x"]}, "`lora_path` needs one entry"),
         ({"text": "a", "sampling_params": [{}, {}]}, "`sampling_params` needs one entry"),
         ({"text": ["a", "b"], "sampling_params": [{"n": 2}, {}]}, "the same for all"),
@@ -91,6 +99,57 @@ async def test_what_cannot_be_split_or_handed_off_is_refused_by_name(sglang, fie
     await sglang.start()
     status, body = await sglang.ask(GENERATE, **fields)
     assert status == 400 and cause in body.decode() and not sglang.decode.bodies
+
+
+async def test_the_fields_of_completions_are_limited_too(sglang):
+    await sglang.start()
+    status, body = await sglang.ask(prompt=["a"] * 8, n=128, **MANY_FIELDS)
+    assert status == 400 and b"fields times its choices" in body and not sglang.decode.bodies
+
+
+@pytest.mark.parametrize("path", [GENERATE, MESSAGES, "/v1/responses", "/v1/chat/completions"])
+async def test_fields_that_sglang_ignores_take_no_room(sglang, path):
+    await sglang.start()
+    sglang.prefill.script.append(hang)
+    sglang.decode.script.append(hang)
+    ignored = {"prompt": ["a"] * 9, "prompt_embeds": ["a"] * 9, "n": 10**6}
+    asking = asyncio.create_task(sglang.ask(path, text="a", **ignored))
+    await until(lambda: sglang.prefill.bodies and sglang.decode.bodies)
+    assert [engine.load.seqs for engine in sglang.pool.engines] == [1, 1]
+    assert sglang.decode.bodies[0].keys().isdisjoint({"prompt", "prompt_embeds"})
+    asking.cancel()
+
+
+async def test_an_adapter_must_be_in_lora_path(sglang):
+    await sglang.start()
+    sglang.prefill.models = sglang.decode.models = ["stub", "tuned"]
+    await until(lambda: all("tuned" in engine.models for engine in sglang.pool.engines))
+    for model in ("tuned", "stub:tuned", "any:tuned"):
+        for lora_path in (None, "other"):
+            status, body = await sglang.ask(GENERATE, text="a", model=model, lora_path=lora_path)
+            assert status == 400 and b"name it in `lora_path`" in body
+        assert await generate(sglang, model=model, lora_path="tuned")
+    assert await generate(sglang, model="stub", lora_path="tuned")
+
+
+async def test_messages_go_only_to_engines_that_report_an_abort(sglang):
+    async def downgrade(stub):
+        stub.metrics = stub.metrics.replace(CURRENT_BACKEND, "")
+        engine = next(one for one in sglang.pool.engines if one.url == stub.url)
+        engine.mark_down("to be read")
+        await until(lambda: engine.state == "ready")
+
+    await sglang.start(decode=2)
+    old, new = sglang.decodes
+    await downgrade(old)
+    for _ in range(4):
+        sglang.prefill.script.append(hang)
+        new.script.append(answer(200, {"type": "message", "stop_reason": "end_turn"}))
+        assert (await sglang.ask(MESSAGES))[0] == 200
+    await downgrade(new)
+    status, body = await sglang.ask(MESSAGES)
+    assert status == 400 and b"--enable-metrics" in body
+    assert (len(old.bodies), len(new.bodies)) == (0, 4)
 
 
 async def test_only_sglang_engines_get_it(rig):

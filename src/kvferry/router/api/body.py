@@ -7,7 +7,7 @@ sent, and a long prompt is never turned into Python objects.
 import copy
 import json
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self
 
@@ -126,7 +126,7 @@ class Body:
         return max(self.integer("n") or 1, 1)
 
     @property
-    def names(self) -> Iterable[str]:
+    def names(self) -> Collection[str]:
         return self._fields
 
     @property

@@ -4,23 +4,30 @@ from dataclasses import replace
 
 from aiohttp import web
 
+from kvferry.router.api import sse
 from kvferry.router.api.body import Body
+from kvferry.router.api.endpoints import Messages
 from kvferry.router.api.errors import ApiError, no_engine
 from kvferry.router.api.generate import Generate
 from kvferry.router.backends.base import EngineBackend
 from kvferry.router.backends.sglang.apis import as_sglang_has, find_unsupported
-from kvferry.router.backends.sglang.bodies import split_choices
+from kvferry.router.backends.sglang.bodies import split_choices, without_routing
 from kvferry.router.backends.sglang.choices import MultiChoiceRequest
 from kvferry.router.backends.sglang.generate import GenerateMerger, split_generate
 from kvferry.router.backends.sglang.merge import ChoiceMerger, Merger
-from kvferry.router.backends.sglang.models import base_models, check_model, listed_name
+from kvferry.router.backends.sglang.models import (
+    base_models,
+    check_model,
+    listed_name,
+    named_adapter,
+)
 from kvferry.router.backends.sglang.runner import PromptPlacement, SglangRunner
 from kvferry.router.backends.sglang.server_info import ServerInfo, read_server_info
-from kvferry.router.health.engine import EngineKind, Role
+from kvferry.router.health.engine import Engine, EngineKind, Role
 from kvferry.router.health.metrics import MetricNames
 from kvferry.router.health.monitor import RankChoice
 from kvferry.router.request.loop import run_attempts
-from kvferry.router.request.state import ClientRequest
+from kvferry.router.request.state import ClientRequest, RequestState
 from kvferry.router.upstream.probe import ProbeClient
 
 _METRICS = MetricNames(
@@ -28,7 +35,10 @@ _METRICS = MetricNames(
 )
 SGLANG = EngineKind("sglang", "SGLang", _METRICS, fixed_role=True, recomputes=False)
 
-_ROUTING_HEADERS = ("x-override-", "x-data-parallel-rank")  # They would win over our fields.
+_NO_MESSAGES = (
+    "/v1/messages needs SGLang decode engines that run a current kvferry transfer backend with"
+    " --enable-metrics. Any other may report an aborted message as a finished turn."
+)
 
 
 class SglangBackend(EngineBackend):
@@ -60,9 +70,19 @@ class SglangBackend(EngineBackend):
         is_own = details.mode == "decode" and balances and not has_cache
         return RankChoice() if is_own else RankChoice(details.ranks, has_cache)
 
+    def new_state(self, request: ClientRequest) -> RequestState:
+        state = super().new_state(request)
+        state.query.seqs = 1  # It is one choice, or SGLang will refuse it.
+        if isinstance(request.body.api, Messages):
+            decodes = self.fleet.scheduler.ready(state.query, "decode")
+            state.query.unsuited.update(one for one in decodes if not _serves_messages(one))
+        return state
+
     async def serve(self, request: ClientRequest) -> web.StreamResponse:
         upstream, body = request.upstream, request.body
         check_model(self.fleet.pool, self.model_of(body))
+        if isinstance(body.api, Messages):
+            self._check_messages(self.model_of(body))
         merger: Merger | None
         if isinstance(body.api, Generate):
             self._check_generate(body)
@@ -73,12 +93,19 @@ class SglangBackend(EngineBackend):
             merger = ChoiceMerger(samples) if len(prompts) * samples > 1 else None
         if what := next(filter(None, (find_unsupported(one[0]) for one in prompts)), None):
             raise ApiError(400, "unsupported", f"SGLang cannot serve {what} across a handoff.")
-        headers = {n: v for n, v in upstream.headers.items() if not n.startswith(_ROUTING_HEADERS)}
+        headers = without_routing(upstream.headers)
         request.upstream = replace(upstream, headers=headers, api=as_sglang_has(upstream.api))
         request.body = prompts[0][0]
         if merger is not None:
             return await MultiChoiceRequest(self, request, prompts, merger).run()
         return await run_attempts(SglangRunner(self.new_state(request), PromptPlacement()))
+
+    def _check_messages(self, model: str | None) -> None:
+        """An engine that is down counts too, for then the client should try again."""
+        pool = self.fleet.pool
+        engines = (one for one in pool.engines if model in one.models or model not in pool.models)
+        if not any(map(_serves_messages, engines)):
+            raise ApiError(400, "unsupported", _NO_MESSAGES)
 
     def _check_generate(self, body: Body) -> None:
         pool = self.fleet.pool
@@ -88,5 +115,14 @@ class SglangBackend(EngineBackend):
         # Its clients seldom name a model, and token ids mean other things to another.
         if body.model is None and len(base_models(engines)) > 1:
             raise ApiError(400, "invalid_body", "There are several models, so name one in `model`.")
+        adapter = named_adapter(engines, body.model)
+        if adapter and adapter not in sse.decoded_whole(body.raw("lora_path"), str):
+            message = "/generate would ignore the adapter in `model`, so name it in `lora_path`."
+            raise ApiError(400, "invalid_body", message)
         if not self.can_serve(self.model_of(body)):
             raise no_engine()
+
+
+def _serves_messages(engine: Engine) -> bool:
+    details = engine.info.details
+    return isinstance(details, ServerInfo) and details.reports_aborted_messages

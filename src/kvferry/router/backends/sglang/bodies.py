@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
@@ -17,6 +17,7 @@ from kvferry.router.backends.sglang.server_info import ServerInfo
 from kvferry.router.scheduling.scheduler import Plan
 
 MAX_CHOICES = 16384
+MAX_COPIED_FIELDS = 1 << 20  # Each choice has its own table of the body's fields.
 # SGLang refuses an id that it still knows, so only one attempt of one choice may have the client's.
 REQUEST_IDS = ("rid", "request_id")
 
@@ -28,6 +29,7 @@ ROUTING_FIELDS = (
     *("bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key"),
     *("routed_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank"),
 )
+_ROUTING_HEADERS = ("x-override-", "x-data-parallel-rank")  # They would win over our fields.
 _ONE_PROMPT = re.compile(rb'".*|\[[^\["]*\]', re.DOTALL)
 _QUOTED_ROOM = re.compile(rb"""(, )?'(%b)': ('[^'"\\]*'|\d+)""" % "|".join(ROUTING_FIELDS).encode())
 
@@ -71,6 +73,10 @@ class Room:
         return {**place, "bootstrap_room": self.number, **named}
 
 
+def without_routing(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: one for name, one in headers.items() if not name.startswith(_ROUTING_HEADERS)}
+
+
 def without_room(refusal: bytes) -> bytes:
     """SGLang quotes a body that it finds invalid, and ours names an engine."""
     return _QUOTED_ROOM.sub(b"", refusal)
@@ -79,13 +85,18 @@ def without_room(refusal: bytes) -> bytes:
 def split_choices(body: Body) -> list[list[Body]]:
     """For each prompt, its samples. What SGLang will refuse is left whole, for it to say why."""
     body = body.without(*ROUTING_FIELDS)
+    has_prompt = isinstance(body.api, Completions) and not isinstance(body.api, Chat)
+    # SGLang ignores these, so they must not count as prompts.
+    ignored = ("prompt_embeds",) if has_prompt else ("prompt", "prompt_embeds")
+    if any(map(body.has, ignored)):
+        body = body.without(*ignored).with_prompt({})
     samples = body.integer("n") if body.has("n") else 1
     if not isinstance(body.api, Completions) or not samples or not 0 < samples <= _MAX_SAMPLES:
         return [[body]]
-    check_choices(samples * body.prompts)
+    check_choices(body, samples * body.prompts)
     if samples == body.prompts == 1:
         return [[body]]
-    prompts = [] if isinstance(body.api, Chat) else _batch(body.raw("prompt"))
+    prompts = _batch(body.raw("prompt"))
     if samples == 1 and len(prompts) <= 1:
         return [[body]]
     shared = body.without("n", *REQUEST_IDS)
@@ -101,9 +112,12 @@ def _batch(prompt: bytes) -> list[Raw]:
     return prompts if all(_ONE_PROMPT.fullmatch(bytes(one)) for one in prompts) else []
 
 
-def check_choices(count: int) -> None:
+def check_choices(body: Body, count: int) -> None:
     if count > MAX_CHOICES:
         message = f"The prompts times `n` may be at most {MAX_CHOICES}."
+        raise ApiError(400, "too_many_choices", message)
+    if count > 1 and count * len(body.names) > MAX_COPIED_FIELDS:
+        message = f"The body's fields times its choices may be at most {MAX_COPIED_FIELDS}."
         raise ApiError(400, "too_many_choices", message)
 
 

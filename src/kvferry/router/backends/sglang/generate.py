@@ -21,6 +21,8 @@ _INTERNAL = (
     *("decode_tp_size", "http_worker_ipc", "lora_id", "background", "kv_hints", "encoder_urls"),
     *("encoder_handoff", "need_wait_for_mm_inputs", "num_items_assigned"),
 )
+# SGLang ignores these here, so they must not count as prompts or samples.
+_OF_OTHER_APIS = ("n", "prompt", "prompt_embeds")
 # How each kind of prompt begins if it is a batch.
 _BATCH = {
     "text": re.compile(rb"\["),
@@ -53,18 +55,21 @@ _decode_fields = msgspec.json.Decoder(_Fields).decode
 def split_generate(body: Body) -> tuple[list[list[Body]], bool]:
     """For each prompt, its samples. And whether the reply is a list, even if of one."""
     absent = (name for name in _BATCH if not body.has(name))
-    body = body.without(*ROUTING_FIELDS, *_INTERNAL, *absent).with_prompt({})
-    name = next((name for name in _BATCH if body.has(name)), "text")
-    is_batch = _BATCH[name].match(body.raw(name)) is not None
-    if is_batch:
-        prompts = _each_prompt(body, name, body.count_entries(name))
+    body = body.without(*ROUTING_FIELDS, *_INTERNAL, *_OF_OTHER_APIS, *absent).with_prompt({})
+    given = [name for name in _BATCH if body.has(name)]
+    batches = _batches(body)
+    if is_batch := bool(batches):
+        if single := next((name for name in given if name not in batches), None):
+            message = f"`{batches[0]}` is a list of prompts, so `{single}` must be one too."
+            raise ApiError(400, "invalid_body", message)
+        prompts = _each_prompt(body, batches[0], body.count_entries(batches[0]))
     else:
         prompts = for_each_prompt(body, 1, _lists(body, ("sampling_params",)))
     if len(counts := {_count_samples(one) for one in prompts}) > 1:
         raise ApiError(400, "invalid_body", "`n` must be the same for all prompts.")
     if (samples := counts.pop()) == 1:
         return [[one] for one in prompts], is_batch
-    check_choices(samples * len(prompts))
+    check_choices(body, samples * len(prompts))
     _check_copies(samples * sum(len(one.raw("sampling_params")) for one in prompts))
     return [[_sample(one, index) for index in range(samples)] for one in prompts], True
 
@@ -102,19 +107,25 @@ class GenerateMerger:
         return b""
 
 
+def _batches(body: Body) -> list[str]:
+    """The prompt fields that SGLang would take for a batch."""
+    return [name for name, start in _BATCH.items() if start.match(body.raw(name))]
+
+
 def _lists(body: Body, names: Sequence[str]) -> list[str]:
     """SGLang takes an empty list of media for none."""
     return [name for name in names if (raw := body.raw(name))[:1] == b"[" and raw[1:-1].strip()]
 
 
 def _each_prompt(body: Body, name: str, count: int) -> list[Body]:
-    check_choices(count)
+    check_choices(body, count)
     lists = _lists(body, _PER_PROMPT)
     _check_copies(count * sum(len(body.raw(one)) for one in _PER_CHOICE if one not in lists))
     # SGLang works out a batch's `modalities` itself.
     prompts = for_each_prompt(body.without("modalities"), count, lists)
-    if not count or any(_BATCH[name].match(one.raw(name)) for one in prompts):
-        raise ApiError(400, "invalid_body", f"`{name}` must be one prompt or a list of prompts.")
+    nested = (field for one in prompts for field in _batches(one))
+    if wrong := next(nested, None) if count else name:
+        raise ApiError(400, "invalid_body", f"`{wrong}` must be one prompt or a list of prompts.")
     rid = next(sse.decoded_whole(body.raw("rid"), str), None)
     return [_as_single(one, rid and f"{rid}_{index}") for index, one in enumerate(prompts)]
 

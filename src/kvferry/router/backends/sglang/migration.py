@@ -14,6 +14,7 @@ from aiohttp import web
 from kvferry.router.api.body import Body
 from kvferry.router.api.endpoints import Api
 from kvferry.router.api.errors import ApiError, EngineBusy, RouterExhausted, UpstreamError
+from kvferry.router.backends.sglang.request_ids import SglangReply
 from kvferry.router.backends.sglang.resume import Continuable, Continuation
 from kvferry.router.health.engine import Engine
 from kvferry.router.request.state import AttemptFailed, RequestState, TryAgain
@@ -148,7 +149,7 @@ class StreamMigration:
         self._request.fleet.telemetry.on_move("failed")
 
 
-class _PausableReply(UpstreamReply):
+class _PausableReply(SglangReply):
     def __init__(self, connection: Connection, api: Api, flows: asyncio.Event) -> None:
         super().__init__(connection, api)
         self._flows = flows

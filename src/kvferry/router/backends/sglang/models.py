@@ -1,6 +1,6 @@
 """SGLang answers under any model's name, so the router has to check names for it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kvferry.router.api.errors import ApiError
 from kvferry.router.health.engine import Engine
@@ -17,6 +17,15 @@ def check_model(pool: Pool, model: str | None) -> None:
     """Any name will do only if the fleet has just one model."""
     if model is not None and model not in pool.models and len(base_models(pool.engines)) > 1:
         raise ApiError(404, "model_not_found", f"The model {model[:200]!r} does not exist.")
+
+
+def named_adapter(engines: Sequence[Engine], model: str | None) -> str | None:
+    """An engine lists its base model first, and then its adapters."""
+    if model is None or model in base_models(engines):
+        return None
+    if any(model in engine.models for engine in engines):
+        return model
+    return model.partition(":")[2].strip() or None
 
 
 def base_models(engines: Iterable[Engine]) -> set[str]:

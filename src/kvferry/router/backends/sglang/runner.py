@@ -14,7 +14,7 @@ from aiohttp import web
 
 from kvferry.errors import Failure
 from kvferry.router.api.body import Body
-from kvferry.router.api.endpoints import Chat
+from kvferry.router.api.endpoints import Chat, Messages
 from kvferry.router.api.errors import UpstreamError
 from kvferry.router.api.generate import Generate
 from kvferry.router.api.routes import PLAIN
@@ -22,12 +22,13 @@ from kvferry.router.backends.sglang.bodies import REQUEST_IDS, Room, without_roo
 from kvferry.router.backends.sglang.generate import wants_prompt_logprobs, with_prompt_logprobs
 from kvferry.router.backends.sglang.generate_resume import GenerateResumer
 from kvferry.router.backends.sglang.migration import StreamMigration
+from kvferry.router.backends.sglang.request_ids import SglangReply, hide_id_suffix, with_id_suffix
 from kvferry.router.backends.sglang.resume import ChatResumer, CompletionsResumer
 from kvferry.router.health.engine import Engine
 from kvferry.router.health.state import HealthEvent
 from kvferry.router.request.loop import AttemptRunner, run_overlapped
 from kvferry.router.request.resume import Diverged, Resumer
-from kvferry.router.request.state import AttemptFailed, RequestState
+from kvferry.router.request.state import AttemptFailed, RequestState, TryAgain
 from kvferry.router.scheduling.scheduler import Plan
 from kvferry.router.upstream.reply import UpstreamReply
 
@@ -58,6 +59,7 @@ class _Pair:
     decode: Engine
     room: Room
     body: Body
+    id_suffix: str
     take_over: Callable[[], None] | None  # If it is to replace a stream that still runs.
     migration: StreamMigration | None = None
     is_answering: bool = False
@@ -98,10 +100,14 @@ class SglangRunner(AttemptRunner):
         self, plan: Plan, body: Body, take_over: Callable[[], None] | None = None
     ) -> web.StreamResponse:
         assert plan.prefill is not None
+        if isinstance(body.api, Messages) and not plan.decode.info.details.reports_aborted_messages:
+            self.request.query.unsuited.add(plan.decode)  # It came up after the request did.
+            raise TryAgain
         body, self._is_retry = body.without(*REQUEST_IDS) if self._is_retry else body, True
+        body, id_suffix = with_id_suffix(body)
         self._placement.engine, self._placement.rank = plan.prefill, plan.prefill_rank
         self.request.query.preferred_prefill = None
-        pair = _Pair(plan.prefill, plan.decode, Room.of(plan), body, take_over)
+        pair = _Pair(plan.prefill, plan.decode, Room.of(plan), body, id_suffix, take_over)
         resumer = self.request.resumer
         if isinstance(resumer, CompletionsResumer | GenerateResumer) and resumer.may_continue:
             pair.migration = StreamMigration(self.request, plan.decode, resumer, self.run)
@@ -125,9 +131,11 @@ class SglangRunner(AttemptRunner):
     async def _prefill(self, pair: _Pair) -> NoReturn:
         """This request ends when decode has the cache. Its reply is not the answer."""
         request, engine, began_s = self.request, pair.prefill, time.monotonic()
-        sent, upstream = pair.room.prefill_body(pair.body), replace(request.upstream, api=PLAIN)
+        sent = pair.room.prefill_body(pair.body)
+        upstream = replace(request.upstream, api=PLAIN, new_reply=SglangReply)
         try:
             async with request.send(engine, sent, pair.body.cost, upstream=upstream) as reply:
+                hide_id_suffix(reply, pair.id_suffix)
                 _check_refusal(reply)
                 if reply.refused and not pair.is_answering:
                     self._check_fits_stream(reply)
@@ -147,11 +155,13 @@ class SglangRunner(AttemptRunner):
     async def _decode(self, pair: _Pair) -> web.StreamResponse:
         request, record, began_s = self.request, self.request.record, time.monotonic()
         engine, sent, migration = pair.decode, pair.room.decode_body(pair.body), pair.migration
-        upstream = replace(request.upstream, new_reply=migration.new_reply) if migration else None
+        new_reply = migration.new_reply if migration else SglangReply
+        upstream = replace(request.upstream, new_reply=new_reply)
         if pair.take_over is None:
             record.decode = engine.url
         try:
             async with request.send(engine, sent, upstream=upstream) as reply:
+                hide_id_suffix(reply, pair.id_suffix)
                 _check_refusal(reply)
                 if _needs_prefill_reply(pair.body) and not reply.refused:
                     prefill_reply = await asyncio.shield(pair.prefill_reply)

@@ -1,4 +1,4 @@
-"""What the router must know of an SGLang engine, from its /server_info."""
+"""What the router must know of an SGLang engine, from its /server_info and /metrics."""
 
 from typing import Annotated
 
@@ -8,6 +8,8 @@ from kvferry.router.health.monitor import UnusableEngine
 from kvferry.router.upstream.probe import ProbeClient
 
 _Width = Annotated[int, msgspec.Meta(le=1024)]
+# Our backend has this metric if and only if it has the hooks of /v1/messages.
+_SIGN_OF_MESSAGE_HOOKS = b"\nkvferry_quarantined_blocks{"
 
 
 class ServerInfo(msgspec.Struct, frozen=True):
@@ -22,6 +24,7 @@ class ServerInfo(msgspec.Struct, frozen=True):
     disable_radix_cache: bool = False  # On a decode engine, SGLang sets it unless asked not to.
     load_balance_method: str = "round_robin"
     incremental_streaming_output: bool = False
+    reports_aborted_messages: bool = False  # SGLang by itself calls them finished turns.
 
     @property
     def ranks(self) -> int:
@@ -41,4 +44,7 @@ async def read_server_info(client: ProbeClient, role: str) -> ServerInfo:
         raise UnusableEngine(f"its /server_info cannot be read: {error}") from None
     if info.mode != role:
         raise UnusableEngine(f"its --disaggregation-mode is {info.mode}, not {role}")
-    return info
+    if role != "decode":
+        return info
+    _, metrics = await client.ask("/metrics")
+    return msgspec.structs.replace(info, reports_aborted_messages=_SIGN_OF_MESSAGE_HOOKS in metrics)
