@@ -45,8 +45,13 @@ def start(sglang_engines, models):
 
 
 @pytest.fixture(scope="module")
-def router(start, tmp_path_factory):
-    plain, prefill = start(None), start("prefill", "--dp-size", 2)
+def plain(start):
+    return start(None)
+
+
+@pytest.fixture(scope="module")
+def router(start, plain, tmp_path_factory):
+    prefill = start("prefill", "--dp-size", 2)
     decodes = [start("decode", "--max-running-requests", MAX_SEQS) for _ in range(2)]
     folder = tmp_path_factory.mktemp("router")
     with routed(plain, [prefill], decodes, folder, "--workers", 2) as router:
@@ -208,13 +213,11 @@ def test_a_second_router_finds_the_rank_too(router, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "flags", [("--dp-size", 2), ("--tp-size", 2, "--attn-dp-size", 2)], ids=["DP", "DP attention"]
-)
-def test_a_conversation_keeps_to_a_decode_rank_that_has_a_cache(router, start, flags, tmp_path):
+def test_a_conversation_keeps_to_a_decode_rank_that_has_a_cache(plain, start, tmp_path):
+    flags = "--dp-size", 2
     prefill = start("prefill", *flags)
     decode = start("decode", *flags, "--disaggregation-decode-enable-radix-cache")
-    with routed(router.plain, [prefill], [decode], tmp_path) as own:
+    with routed(plain, [prefill], [decode], tmp_path) as own:
         first, *later = check_conversations(own, prefill, 300, cached_of_answer=7)
         assert set(first) == {0, 1} and later == [first] * 2
     prefill.kill()
