@@ -202,11 +202,12 @@ class TestStagesAgree:
 
     def test_also_after_their_connection_broke(self, cluster):
         prefill, decode = pair(cluster, Memory, PP2, SAME)
-        sending, receiving, _ = begin(prefill, decode, 11)
-        prefill.ranks[1].plugin.stage._connection.close()
-        self.wait(prefill, sending, KVPoll.Success)
-        assert receiving.token() == 7
-        sending.clear()
+        for _ in range(2):
+            sending, receiving, _ = begin(prefill, decode, 11)
+            self.wait(prefill, sending, KVPoll.Success)
+            assert receiving.token() == 7
+            sending.clear()
+            prefill.ranks[1].plugin.stage._connection.close()
         self.wait(prefill, sending, KVPoll.Success)
         assert not prefill.ranks[0].plugin.stage._open
         assert not prefill.ranks[1].plugin.stage._reported

@@ -14,7 +14,6 @@ pytestmark = pytest.mark.long
 SPOILED_LENGTH = 50
 SPOILING = {"SPOILED_LENGTH": str(SPOILED_LENGTH)}
 CHUNKED = "--chunked-prefill-size", 64
-PREFILL_CP = "--tp-size", 2, "--attn-cp-size", 2, "--enable-prefill-cp"
 _YARN = {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 4096}
 LATENT_ON_CPU = {
     "moe_layer_freq": 1,
@@ -61,25 +60,31 @@ def check_layouts(pair, stages=1):
 
 @pytest.mark.parametrize(
     ("prefill", "decode"),
-    [
-        (("--pp-size", 2), ("--tp-size", 2)),
-        (("--pp-size", 2, "--tp-size", 2), ("--pp-size", 2)),
-        ((*PREFILL_CP, "--cp-strategy", "zigzag"), ()),
-    ],
+    [(("--pp-size", 2), ("--tp-size", 2)), (("--pp-size", 2, "--tp-size", 2), ("--pp-size", 2))],
     ids=str,
 )
-def test_pipeline_and_context_parallelism(own_sglang_engines, models, prefill, decode):
-    model = models.llama()
-    pair = Pair.start(
-        own_sglang_engines, model, *CHUNKED, prefill=prefill, decode=decode, env=SPOILING
-    )
+def test_pipeline_parallelism(own_sglang_engines, models, prefill, decode):
+    options = {"prefill": prefill, "decode": decode, "env": SPOILING}
+    pair = Pair.start(own_sglang_engines, models.llama(), *CHUNKED, **options)
     check_layouts(pair, stages=2)
     pair.assert_idle(flush_decode="--pp-size" not in decode)
 
 
+def test_prefill_context_parallelism(own_sglang_engines, models):
+    """SGLang's Llama has no CP. Its Qwen3 has, and takes the same weights."""
+    as_qwen = "--json-model-override-args", json.dumps({"architectures": ["Qwen3ForCausalLM"]})
+    prefill = "--tp-size", 2, "--attn-cp-size", 2, "--enable-prefill-cp", "--cp-strategy", "zigzag"
+    pair = Pair.start(
+        own_sglang_engines, models.llama(), *CHUNKED, *as_qwen, prefill=prefill, env=SPOILING
+    )
+    check_layouts(pair, stages=2)
+    pair.assert_idle()
+
+
 def test_latent_attention_from_tp_to_dp_attention(own_sglang_engines, models):
     flags = *CHUNKED, "--json-model-override-args", json.dumps(LATENT_ON_CPU)
-    prefill, decode = ("--tp-size", 2), ("--tp-size", 2, "--attn-dp-size", 2)
+    prefill = "--tp-size", 2
+    decode = *prefill, "--attn-dp-size", 2, "--no-enable-tp-lm-head-all-to-all"  # A CPU has none.
     pair = Pair.start(
         own_sglang_engines,
         models.seeded("mla"),
