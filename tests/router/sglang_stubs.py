@@ -47,7 +47,6 @@ class SglangStub(Stub):
         self.salts = deque()  # For the next answers, which then differ as samples do.
         self.holds = deque()  # After how many events each of the next streams waits, and for what.
         self.held = False
-        self.responses = []  # The ids of those that it has stored.
         self._mode, self._rooms = mode, rooms
 
     async def _list_models(self, request):
@@ -64,9 +63,6 @@ class SglangStub(Stub):
             return await self.health(request)
         if request.path == "/server_info":
             return self._guarded(request, self.info)
-        if request.path.startswith("/v1/responses/"):
-            id = request.path.rpartition("/")[2]
-            return web.json_response({"id": id}, status=200 if id in self.responses else 404)
         body = await request.json()
         if request.path == "/tokenize":
             text = body.get("prompt") or templated(body["messages"])

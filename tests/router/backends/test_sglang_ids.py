@@ -7,7 +7,7 @@ from itertools import permutations
 import pytest
 from aiohttp import web
 
-from tests.router.stubs import COMPLETIONS, hang, until, wait_for
+from tests.router.stubs import COMPLETIONS, hang, wait_for
 
 
 async def test_no_id_is_the_start_of_another(sglang):
@@ -49,19 +49,14 @@ async def test_a_route_of_one_engine_gets_a_suffix_too(sglang):
     assert asked.bodies[0]["rid"].startswith("a-") and "X-Override-Rid" not in asked.headers[0]
 
 
-async def test_a_stored_response_is_found_by_either_kind_of_id(sglang):
-    async def store(request):
-        stored.append(id := (await request.json())["request_id"])
+async def test_a_responses_id_gets_a_suffix_too(sglang):
+    async def echo(request):
+        id = (await request.json())["request_id"]
         return web.json_response({"id": id, "object": "response", "status": "completed"})
 
     await sglang.start()
-    stored = sglang.decode.responses
     sglang.prefill.script.append(hang)
-    sglang.decode.script.append(store)
+    sglang.decode.script.append(echo)
     status, data = await sglang.ask("/v1/responses", input="a", request_id="r")
-    assert (status, json.loads(data)["id"]) == (200, "r") and stored[0].startswith("r-")
-    await until(lambda: not sglang.prefill.active)
-    stored.append("resp_1")
-    for id in ("r", "resp_1"):
-        assert await sglang.get(f"/v1/responses/{id}") == (200, {"id": id})
-    assert (await sglang.get("/v1/responses/other"))[0] == 404
+    assert (status, json.loads(data)["id"]) == (200, "r")
+    assert sglang.decode.bodies[0]["request_id"].startswith("r-")

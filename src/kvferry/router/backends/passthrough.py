@@ -13,12 +13,7 @@ from kvferry.router.backends.base import Backend
 from kvferry.router.backends.sglang.backend import SGLANG
 from kvferry.router.backends.sglang.bodies import without_routing
 from kvferry.router.backends.sglang.models import check_model, listed_name
-from kvferry.router.backends.sglang.request_ids import (
-    SglangReply,
-    hide_id_suffix,
-    stored_id_suffix,
-    with_id_suffix,
-)
+from kvferry.router.backends.sglang.request_ids import SglangReply, hide_id_suffix, with_id_suffix
 from kvferry.router.backends.vllm.response_store import FoundResponse, find_response
 from kvferry.router.fleet import Fleet
 from kvferry.router.health.engine import ROLES, Engine
@@ -46,20 +41,15 @@ class PassthroughBackend(Backend):
         # Only the engine that ran a background response has its events.
         if http.method == "GET" and "id" in http.match_info and http.query.get("stream") != "true":
             stored = await find_response(self.fleet, http.match_info["id"])
-        response_id = http.match_info.get("id")
-        return await run_attempts(_PassthroughRunner(state, request.opaque, stored, response_id))
+        return await run_attempts(_PassthroughRunner(state, request.opaque, stored))
 
 
 class _PassthroughRunner(AttemptRunner):
     def __init__(
-        self,
-        request: RequestState,
-        opaque: Payload | None,
-        stored: FoundResponse | None,
-        response_id: str | None,
+        self, request: RequestState, opaque: Payload | None, stored: FoundResponse | None
     ) -> None:
         super().__init__(request)
-        self._opaque, self._stored, self._response_id = opaque, stored, response_id
+        self._opaque, self._stored = opaque, stored
 
     async def run(self, plan: Plan, body: Body) -> web.StreamResponse:
         request, began_s = self.request, time.monotonic()
@@ -69,8 +59,6 @@ class _PassthroughRunner(AttemptRunner):
             headers = without_routing(upstream.headers)
             upstream = replace(upstream, headers=headers, new_reply=SglangReply)
             body, suffix = with_id_suffix(body)
-            if (response := await self._try_as_clients_id(plan.decode, upstream)) is not None:
-                return response
         sent = body.encoded({}) if self._opaque is None else self._opaque
         if self._stored is not None:
             upstream, sent = self._stored.lend(plan.decode, upstream, sent)
@@ -81,18 +69,6 @@ class _PassthroughRunner(AttemptRunner):
             if reply.streamed:
                 request.record.decode_s = time.monotonic() - began_s
             return await request.respond(plan.decode, reply)
-
-    async def _try_as_clients_id(
-        self, engine: Engine, upstream: UpstreamRequest
-    ) -> web.StreamResponse | None:
-        """If the client chose a response's id, SGLang has stored it with a suffix."""
-        if (given := self._response_id) is None:
-            return None
-        suffix, route = stored_id_suffix(given), f"/v1/responses/{given}"
-        upstream = replace(upstream, path=upstream.path.replace(route, route + suffix, 1))
-        async with self.request.send(engine, self._opaque or b"", upstream=upstream) as reply:
-            hide_id_suffix(reply, suffix)
-            return None if reply.status == 404 else await self.request.respond(engine, reply)
 
 
 class _Listing(msgspec.Struct):

@@ -4,7 +4,6 @@ When a request is closed, SGLang aborts all whose ids begin with its id. So the 
 that no other request has, and the replies lose it again.
 """
 
-import hashlib
 import secrets
 
 from kvferry.router.api import sse
@@ -18,24 +17,17 @@ from kvferry.router.upstream.tap import Outlet, Tap
 
 def with_id_suffix(body: Body) -> tuple[Body, str]:
     """The body for SGLang and its id's suffix, which is empty if it has no id."""
-    is_stored = isinstance(body.api, Responses)
-    name = "request_id" if is_stored else "rid"
+    name = "request_id" if isinstance(body.api, Responses) else "rid"
     if (raw := body.raw(name)) == b"null":
         return body, ""
     if len(raw) > LARGE_BYTES:
         raise ApiError(413, "body_too_large", f"`{name}` is over {LARGE_BYTES} bytes.")
     suffix = f"-{secrets.token_hex(16)}"
     for one in sse.decoded_whole(raw, str):
-        suffix = stored_id_suffix(one) if is_stored else suffix
         return body.changed({name: one + suffix}), suffix
     for several in sse.decoded_whole(raw, list[str]):
         return body.changed({name: [one + suffix for one in several]}), suffix
     raise ApiError(400, "invalid_body", f"`{name}` must be a string or a list of strings.")
-
-
-def stored_id_suffix(response_id: str) -> str:
-    """It follows from the id, so that any router can find the stored response."""
-    return f"-{hashlib.blake2b(response_id.encode(), digest_size=16).hexdigest()}"
 
 
 class SglangReply(UpstreamReply):
