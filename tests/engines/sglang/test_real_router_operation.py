@@ -1,5 +1,6 @@
 """Ranks, admission and drains on real SGLang engines, behind a router with two workers."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ from tests.engines.sglang.routed import (
     routed,
     sampled,
 )
+from tests.engines.sglang.test_real_set_ups import LATENT_ON_CPU
 from tests.launch.command import Command
 from tests.support.models import random_prompt
 from tests.support.waiting import wait_until
@@ -222,6 +224,19 @@ def test_a_conversation_keeps_to_a_decode_rank_that_has_a_cache(plain, start, tm
         assert set(first) == {0, 1} and later == [first] * 2
     prefill.kill()
     decode.kill()
+
+
+@pytest.mark.long
+def test_later_turns_hit_the_cache_with_dp_attention(own_sglang_engines, models, tmp_path):
+    # On a CPU, SGLang's Llama cannot run an idle rank, and the all-to-all has no kernel.
+    flags = "--tp-size", 2, "--attn-dp-size", 2, "--no-enable-tp-lm-head-all-to-all"
+    flags += "--json-model-override-args", json.dumps(LATENT_ON_CPU)
+    prefill, decode = (
+        own_sglang_engines.start(models.seeded("mla"), role, *flags, env=SECRET)
+        for role in ("prefill", "decode")
+    )
+    with routed(prefill, [prefill], [decode], tmp_path) as own:  # Nothing asks a plain engine.
+        assert set(check_conversations(own, prefill, 300, count=3)[0]) == {0, 1}
 
 
 @pytest.mark.long
