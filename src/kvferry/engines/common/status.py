@@ -4,7 +4,7 @@ import ipaddress
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -158,9 +158,10 @@ class ProcessTree:
     From outside, a stopped server looks like a busy one, and a stopped worker like a long step.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, processes: Sequence[procfs.ProcessInfo] = ()) -> None:
+        """An engine whose processes are arranged otherwise lists them."""
         own, parent = os.getpid(), os.getppid()
-        self._processes = [
+        self._processes = processes or [
             one for one in procfs.list_processes() if one.parent == own or one.pid == parent
         ]
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from kvferry.engines.common.probe import ProbeServer
-from kvferry.engines.common.status import StatusServer, StepTimer
+from kvferry.engines.common.status import ProcessTree, StatusServer, StepTimer
 from kvferry.engines.sglang.bootstrap.client import BootstrapClient
 from kvferry.engines.sglang.bootstrap.stages import FirstStage, LaterStage
 from kvferry.engines.sglang.cache_layout import PagedCache
@@ -30,6 +31,7 @@ from kvferry.protocol.tickets import Endpoint, Ticket
 from kvferry.transfer import Canceller, Receiver, Sender
 from kvferry.transfer.secret import load_secret
 from kvferry.transport import unused_rdma
+from kvferry.utils import procfs
 
 logger = logging.getLogger(__name__)
 
@@ -164,7 +166,7 @@ class PluginState:
 
     def _open_status_port(self, info: RankInfo, layouts: Sequence[Layout]) -> None:
         """`layouts` has one rank's of each stage."""
-        settings = self.settings
+        settings, processes = self.settings, ProcessTree(_engine_processes())
 
         @functools.lru_cache(1)
         def encode_layouts(weights: Weights) -> tuple[bytes, ...]:
@@ -176,6 +178,7 @@ class PluginState:
                 self._senders,
                 *limits,
                 step_s=self.step_timer.step_s,
+                stopped=processes.any_stopped(),
                 layouts=encode_layouts(self.weights.describe()),
                 quarantine_full=self.quarantine.is_full(self.occupancy),
                 occupancy=self.occupancy,
@@ -187,3 +190,11 @@ class PluginState:
         self._resources.append(server)
         if settings.probe_port:
             self._resources.append(ProbeServer(self._host, settings.probe_port, status))
+
+
+def _engine_processes() -> list[procfs.ProcessInfo]:
+    """The API server, and all below it: the detokenizer, a DP controller and every scheduler."""
+    server = procfs.read_process(os.getppid())
+    if server is not None and server.title() == "sglang::data_parallel_controller":
+        server = procfs.read_process(server.parent)
+    return [] if server is None else [server, *procfs.descendants(server.pid)]
