@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.engines.sglang.pair import ADMIN, Pair, body
+from tests.engines.sglang.pair import ADMIN, Pair, body, manage
 from tests.engines.sglang.probed_zygote import FREEZE, NO_QUARANTINE, OVERLAP
 from tests.support.models import random_prompt
 from tests.support.ports import free_port
@@ -136,3 +136,30 @@ def test_a_full_quarantine_takes_an_engine_down_until_the_sender_is_dead(start, 
         decode.wait_metric(QUARANTINED, 0)
         wait_until(lambda: probe().status_code == 200, "the engine to be healthy")
         pair.prefill.kill()
+
+
+@pytest.mark.parametrize("flag", ["--tp-size", "--pp-size"])
+def test_all_ranks_keep_the_pages_that_one_may_still_write(start, plain, tmp_path, flag):
+    env = {FREEZE: str(tmp_path / "freeze")}
+    decode = start("decode", "mooncake", flag, 2, env=env, quarantine_share=1)
+    first, second = (start("prefill", "mooncake") for _ in range(2))
+    frozen, healthy = Pair(plain, first, decode), Pair(plain, second, decode)
+    for pair in (frozen, healthy):
+        pair.check(body(random_prompt(20)))
+    (tmp_path / "freeze").write_text(str((scheduler := scheduler_of(first)).pid))
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            request = body(random_prompt(25 * PAGE, seed=1)) | {"rid": "aborted"}
+            failing = pool.submit(frozen.post_to_both, request)
+            wait_until(lambda: scheduler.status() == psutil.STATUS_STOPPED, "the read", 60, 0.05)
+            manage(decode, "/abort_request", {"rid": "aborted"})
+            wait_until(lambda: "25 pages are quarantined" in decode.log_tail(), "it", 60, 0.05)
+            # It fits only on a rank that has freed those pages.
+            waiting = pool.submit(healthy.ask, request := body(random_prompt(45 * PAGE, seed=2)))
+            with pytest.raises(TimeoutError):
+                waiting.result(3)
+        finally:
+            scheduler.resume()
+        assert "Decode transfer failed" in failing.result()[1].text
+        assert waiting.result()["output_ids"] == healthy.expected(request)["output_ids"]
+    decode.wait_metric(QUARANTINED, 0)

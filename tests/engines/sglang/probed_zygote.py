@@ -1,5 +1,6 @@
 """SGLang engines with the probes that `over_wires` needs, each switched on by a variable."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -34,11 +35,10 @@ def _release_at_once():
 
 
 def _take(path):
-    if path.exists():
+    with contextlib.suppress(FileNotFoundError):
         text = path.read_text()
         path.unlink()
         return text
-    return None
 
 
 if __name__ == "__main__":

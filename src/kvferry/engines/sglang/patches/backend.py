@@ -35,6 +35,11 @@ class KVManager(base.BaseKVManager):
     def __init__(self, args: Any, mode: Any, server_args: Any, is_mla_backend: bool) -> None:
         self.kv_args, self.is_prefill = args, mode.value == "prefill"
 
+    def should_verify_kv_checksum(self, bootstrap_addr: str) -> bool:
+        """SGLang's own digest is of one stage's layers and all tokens, and does not say so."""
+        parallel = context.get_parallel()
+        return bool(parallel.pp_size == parallel.attn_dcp_size == 1)
+
     def register_to_bootstrap(self) -> None:
         """A rank connects to the bootstrap server with its first request."""
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt import runtime_context as context
+from sglang.srt.disaggregation.utils import all_reduce_flags
 from sglang.srt.plugins.hook_registry import HookRegistry
+from torch.distributed import ReduceOp
 
 from kvferry.engines.sglang import BACKEND_NAME
 from kvferry.engines.sglang.handoff import (
@@ -27,7 +29,7 @@ from kvferry.engines.sglang.patches.engine import (
 )
 from kvferry.engines.sglang.patches.requests import RECOMPUTED, handoff_request, recompute_body
 from kvferry.engines.sglang.plugin import PluginState
-from kvferry.errors import ConfigError
+from kvferry.errors import ConfigError, Failure, TransferError
 from kvferry.protocol.messages import Occupancy
 
 Call = Callable[..., Any]
@@ -81,6 +83,30 @@ def _init_transfer_queue(original: Call, queue: Any, *args: Any, **options: Any)
     if context.get_disagg().disaggregation_transfer_backend == BACKEND_NAME:
         # SGLang would free a failed request's pages after 30 s, whether or not writes have stopped.
         queue.enable_deferred_kv_release, queue.deferred_kv_release_timeout = True, math.inf
+
+
+def _ended_on_stage(plugin: PluginState, original: Call, scheduler: Any) -> dict[str, bool]:
+    """The requests whose transfer has ended on this and all earlier stages, and if they failed.
+
+    Stages do not agree on deferred releases, and would then admit different requests. So a
+    failure is withheld until nothing writes its pages.
+    """
+    ended: dict[str, bool] = original(scheduler)
+    queue = scheduler.disagg_decode_transfer_queue
+    failed = {
+        entry.req.rid: entry.kv_receiver.handoff
+        for entry in queue.queue.items()
+        if ended.get(entry.req.rid) and isinstance(entry.kv_receiver, KVReceiver)
+    }
+    for handoff in failed.values():
+        handoff.fail(TransferError(Failure.OTHER, "another rank's transfer failed"))
+    flags = [int(handoff.is_quiet) for handoff in failed.values()]
+    agreed = all_reduce_flags(flags, queue.gloo_group, ReduceOp.MIN)
+    for (rid, handoff), is_quiet in zip(failed.items(), agreed, strict=True):
+        if not is_quiet:
+            handoff.on_release_deferred()
+            del ended[rid]
+    return ended
 
 
 def _any_prefill_rank(original: Call, queue: Any, req: Any) -> Any:
@@ -200,6 +226,7 @@ HOOKS: dict[str, Call] = {
     f"{_SCHEDULER}.run_batch": _with_plugin(_run_batch),
     f"{_SCHEDULER}.process_batch_result": _with_plugin(_step),
     f"{_SCHEDULER}.process_disagg_prefill_transfer_queue": _with_plugin(_poll_transfers),
+    f"{_SCHEDULER}._pp_pd_get_decode_transferred_ids": _with_plugin(_ended_on_stage),
     f"{_SCHEDULER}.on_idle": _with_plugin(_on_idle),
     f"{_SCHEDULER}.publish_load_snapshot": _with_plugin(_publish_load),
     f"{_SCHEDULER}.record_weight_version_change": _with_plugin(_name_weights),
