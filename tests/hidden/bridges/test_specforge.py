@@ -7,6 +7,7 @@ import torch
 from safetensors import safe_open
 
 from kvferry import ConfigError
+from kvferry.hidden import HiddenStateClient
 from tests.hidden import reference
 from tests.support.isolation import run_isolated
 from tests.support.models import HIDDEN, LAYERS, VOCAB
@@ -126,9 +127,25 @@ def test_a_wrong_setting_is_named(trainers, arguments, override, message):
 
 
 @pytest.mark.long
-def test_another_checkpoint_than_the_engines_is_refused(trainers, arguments, models):
+@pytest.mark.parametrize("strategy", DRAFTS)
+def test_another_checkpoint_than_the_engines_is_refused(trainers, arguments, models, strategy):
     with pytest.raises(ConfigError, match="off the engine's"):
-        trainers["specforge"]("train", *arguments("eagle3", model=models.llama(seed=1)))
+        trainers["specforge"]("train", *arguments(strategy, model=models.llama(seed=1)))
+
+
+@pytest.mark.long
+def test_without_the_last_layer_another_name_needs_the_model_flag(
+    trainers, capture, arguments, tmp_path
+):
+    command = arguments("dflash", "training.num_epochs=1")
+    config = json.loads((file := tmp_path / "target" / "config.json").read_text())
+    file.unlink()  # It is a link to the engine's.
+    file.write_text(json.dumps(config | {"num_hidden_layers": LAYERS + 1}))
+    with pytest.raises(ConfigError, match="if they are the same model, pass --model"):
+        trainers["specforge"]("train", *command)
+    with HiddenStateClient(capture.url, secret=capture.secret) as client:
+        steps, _ = trainers["specforge"]("train", "--model", client.info().model, *command)
+    assert len(steps) == 1
 
 
 @pytest.mark.long

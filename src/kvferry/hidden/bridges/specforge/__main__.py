@@ -52,7 +52,7 @@ def _replacements(args: argparse.Namespace) -> Iterator[None]:
     build = assembly.build_training_run
 
     def build_with_source(config: Any, *, algorithm: Any) -> Any:
-        source = FeatureSource(config, client)
+        source = FeatureSource(config, client, is_model_named=args.model is not None)
         with (
             patch.object(OfflineManifestReader, "__iter__", lambda it: source.references(it)),
             patch.object(launch, "LocalFeatureStore", lambda _run_id: source),

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from specforge.application import resolve_offline_capture
 from specforge.runtime.contracts import FeatureHandle
 from specforge.training import assembly
 from specforge.utils import rank_0_priority
+from transformers import AutoConfig
 
 from kvferry.errors import ConfigError
 from kvferry.hidden.bridges.final_norm import FinalNorm
@@ -29,7 +31,7 @@ _CHECKED_TOKENS = 32
 class FeatureSource:
     """The features of one run, and as much of a `FeatureStore` as SpecForge's loader uses."""
 
-    def __init__(self, config: Any, client: HiddenStateClient) -> None:
+    def __init__(self, config: Any, client: HiddenStateClient, is_model_named: bool) -> None:
         self._config, self._client = config, client
         self._capture = resolve_offline_capture(config)
         self._algorithm = self._capture.run.algorithm
@@ -44,7 +46,7 @@ class FeatureSource:
                 f"data.max_length is {config.data.max_length}, and the engine takes {limit} tokens"
             )
         first = self._prompts(config.data.hidden_states_path)[0]["payload"]["input_ids"]
-        self._prepare(first[:_CHECKED_TOKENS])
+        self._prepare(first[:_CHECKED_TOKENS], is_model_named)
 
     def references(self, reader: Any) -> Iterator[Any]:
         """Those of an `OfflineManifestReader`, whose path names conversations."""
@@ -81,20 +83,29 @@ class FeatureSource:
             config, bundle, counts=counts, dataset_identity=identity
         )
 
-    def _prepare(self, token_ids: Sequence[int]) -> None:
+    def _prepare(self, token_ids: Sequence[int], is_model_named: bool) -> None:
         """Load the norm, and fail now if the engine lacks a layer or has another model."""
         model = self._config.model
-        if self._capture.layout.last_hidden_feature is not None:
-            self._norm = FinalNorm(
-                model.target_model_path,
-                model.embedding_key,
-                cache_dir=model.cache_dir,
-                trust_remote_code=model.trust_remote_code,
-            )
-            self._layer_ids.append(self._norm.layer_id)
-        select_layers(self._client.fetch(token_ids), self._layer_ids)
-        if self._norm is not None:
-            self._norm.check(self._client, token_ids, model.lm_head_key)
+        path = model.target_model_path
+        options = {"cache_dir": model.cache_dir, "trust_remote_code": model.trust_remote_code}
+        last = AutoConfig.from_pretrained(path, **options).get_text_config().num_hidden_layers
+        needs_last = self._capture.layout.last_hidden_feature is not None
+        if needs_last:
+            self._layer_ids.append(last)
+        sample = self._client.fetch(token_ids)
+        select_layers(sample, self._layer_ids)
+        if last in sample.layer_ids:
+            norm = FinalNorm(path, model.embedding_key, **options)
+            norm.check(self._client, token_ids, model.lm_head_key)
+            self._norm = norm if needs_last else None
+        elif not is_model_named:
+            served = self._client.info()
+            if Path(path) not in (Path(served.model), Path(served.root)):
+                raise ConfigError(
+                    f"model.target_model_path is {path}, and the engine serves {served.root}: "
+                    f"if they are the same model, pass --model {served.model}, or capture the "
+                    f"last layer ({last}) too, by which it can be checked"
+                )
 
     def _tokenize(self, path: str) -> Sequence[Any]:
         options = {"algorithm": self._algorithm, "draft_config": self._capture.draft_config}
