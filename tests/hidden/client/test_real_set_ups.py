@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -9,7 +10,6 @@ import torch
 
 from kvferry.cli import main
 from kvferry.hidden import CaptureError, HiddenStateClient
-from tests.engines.vllm.real.pair import call_workers
 from tests.hidden.bridges.process import Trainer
 from tests.hidden.client.test_real_capture import HELD, MIXED_LENGTHS, check_batch, handle_of
 from tests.hidden.fleet import ENV, SECRET, router_before, start_capture
@@ -23,11 +23,9 @@ PROMPT = random_prompt(700, 1)  # several blocks and chunks
 
 
 def start(engines, models, *flags):
-    flags = *flags, "--worker-extension-cls", "tests.engines.vllm.real.probe.Probe"
-    env = ENV | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    env = ENV | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     engine = start_capture(engines, models.llama(), *flags, layers=ALL_LAYERS, env=env)
-    call_workers(engine.wait_ready(), "prepare_stage")
-    return engine
+    return engine.wait_ready()
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +70,19 @@ def test_each_adapter_has_its_own_states_and_source(url, engine, models, peft):
     assert engine.metric("kvferry_offers_total") == pulled + 4  # None was computed twice.
 
 
+def test_the_base_model_gets_no_adapter_from_requests_beside_it(url, models, peft):
+    def fetch(name):
+        with HiddenStateClient(url, name, secret=SECRET, timeout_s=120) as client:
+            prompt = PROMPT if name else random_prompt(600, next(seeds))  # Never a cached one.
+            return client.fetch(prompt), prompt
+
+    names, seeds = ["tuned0", None, "tuned1", None] * 2, iter(range(100, 104))
+    with ThreadPoolExecutor(len(names)) as pool:
+        fetched = list(pool.map(fetch, names))
+    for name, (sample, prompt) in zip(names, fetched, strict=True):
+        peft(sample, int(name[-1])) if name else check_sample(models.llama(), sample, prompt)
+
+
 def test_the_stages_together_equal_one_rank(url, models, capture):
     with HiddenStateClient(url, secret=SECRET, timeout_s=60) as client:
         samples = check_batch(client, models.llama(), MIXED_LENGTHS, 0)
@@ -97,6 +108,8 @@ def test_a_failed_pull_of_an_adapter_is_not_made_up_for_by_the_base_model(engine
             first.pull(handle)
         with pytest.raises(CaptureError, match="model_digest"):
             client.pull(handle)
+        assert client.source is None
+        client.pull(handle_of(engine, [5, 6], model="tuned0"))
 
 
 def test_an_adapter_that_is_replaced_is_another_source(engine, models, peft, tmp_path):
@@ -115,6 +128,9 @@ def test_an_adapter_that_is_replaced_is_another_source(engine, models, peft, tmp
             before.fetch(PROMPT)
     with HiddenStateClient(engine.url, "live", secret=SECRET, timeout_s=60) as after:
         peft(after.fetch(PROMPT), 1)
+    with HiddenStateClient(engine.url, "tuned1", secret=SECRET, timeout_s=60) as never_replaced:
+        never_replaced.fetch([5, 6])
+    assert after.source == never_replaced.source  # So a capture can resume after a restart.
 
 
 def test_a_folder_belongs_to_one_adapter(url, tmp_path, monkeypatch, capsys):

@@ -21,6 +21,7 @@ def register() -> None:
     # These act before vLLM builds a connector, and only in an engine that is to have ours.
     patches.keep_connector_with_offloading()
     patches.capture_across_stages()
+    patches.keep_adapters_apart()
     patches.add_middleware(MIDDLEWARE)
     patches.reserve_device_memory()
     patches.check_configs_with(validation.check_engine_config)

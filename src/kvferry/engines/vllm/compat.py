@@ -53,6 +53,19 @@ def reads_every_reply() -> bool:
     return hasattr(WorkerProc.ResponseStatus, "FAILURE_WITH_KV_OUTPUT")
 
 
+def leaks_adapters() -> bool:
+    """Whether a batch's tokens with no adapter get the last slot's, as on a CPU with 0.32."""
+    import torch
+    from vllm.lora.ops.torch_ops import bgmv_shrink
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        return False
+    output, no_adapter = torch.zeros(1, 1), torch.tensor([-1])
+    bgmv_shrink(torch.ones(1, 1), torch.ones(1, 1, 1), output, no_adapter)
+    return bool(output.any())
+
+
 def loads_nothing(request: Any) -> bool:
     """Whether vLLM computes the prompt whatever a connector has, as it does for its logprobs."""
     if hasattr(request, "skip_reading_external_kv"):

@@ -77,6 +77,9 @@ class HiddenStateClient(Closable):
 
     def fetch(self, token_ids: Any) -> Sample:
         """Capture one sequence. Engine and transfer faults are retried for up to `timeout_s`."""
+        return self._fetch(token_ids, None)
+
+    def _fetch(self, token_ids: Any, wanted: Source | None) -> Sample:
         ids = _check_token_ids(token_ids)
         if len(ids) > (limit := self.info().max_tokens):
             raise BadSample(f"the sample has {len(ids)} tokens, and the engine takes {limit}")
@@ -89,7 +92,7 @@ class HiddenStateClient(Closable):
             handle = _handle_in(reply)
             if OWNER in reply["kv_transfer_params"]:  # An older engine would not understand.
                 self._owner.connect(handle.ticket)
-            return self._pull(handle, pack_tokens(ids), left_s)
+            return self._pull(handle, pack_tokens(ids), left_s, wanted)
 
         return self._with_retries(attempt)
 
@@ -103,10 +106,9 @@ class HiddenStateClient(Closable):
             if self._url is None:
                 raise CaptureError(str(error)) from None
             logger.warning("fetching a sample again: %s", error)
-        sample = self.fetch(unpack_tokens(tokens))
-        if parsed.source.model_digest:  # It may have been of another adapter than the client's.
-            self._check_source(parsed.source)
-        return sample
+        # It may have been of another adapter than the client's.
+        wanted = parsed.source if parsed.source.model_digest else None
+        return self._fetch(unpack_tokens(tokens), wanted)
 
     def release(self, handle: str) -> None:
         """Free a handle's offer without pulling it."""
@@ -177,9 +179,12 @@ class HiddenStateClient(Closable):
         kind = RetryableError if status >= 500 or status in _RETRYABLE else ConfigError
         raise kind(f"{url} answered {path} with {status}: {_error_message(data)}")
 
-    def _pull(self, handle: Handle, tokens: bytes, left_s: float) -> Sample:
+    def _pull(
+        self, handle: Handle, tokens: bytes, left_s: float, wanted: Source | None = None
+    ) -> Sample:
         try:
             self._check_source(handle.source)
+            _check_same(handle.source, wanted, "the handle")
             sample = self._get_puller().pull(handle, tokens, min(left_s, arguments.PULL_TIMEOUT_S))
         except (CaptureError, RetryableError):
             with Canceller(self._secret) as canceller:  # Ours may have been closed meanwhile.
@@ -193,9 +198,7 @@ class HiddenStateClient(Closable):
             raise RetryableError(
                 "the engine's weights were updated, and it has no weights_id for them"
             )
-        for name in Source.__struct_fields__ if self.source else ():
-            if (new := getattr(source, name)) != (old := getattr(self.source, name)):
-                raise CaptureError(f"an engine's {name} is {new}, and earlier samples had {old}")
+        _check_same(source, self.source, "earlier samples")
 
     def _check_open(self) -> None:
         if self._closed.is_set():
@@ -213,6 +216,12 @@ class HiddenStateClient(Closable):
                 logger.warning("retrying: %s", error)
             self._closed.wait(backoff_s)
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
+
+
+def _check_same(source: Source, wanted: Source | None, whose: str) -> None:
+    for name in Source.__struct_fields__ if wanted else ():
+        if (new := getattr(source, name)) != (old := getattr(wanted, name)):
+            raise CaptureError(f"an engine's {name} is {new}, and {whose} had {old}")
 
 
 def _check_token_ids(token_ids: Any) -> list[int]:

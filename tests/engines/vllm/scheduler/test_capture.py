@@ -4,9 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import vllm
 from vllm.lora.request import LoRARequest
 
 from kvferry.engines.vllm.capture import find_hidden_layer
+from kvferry.engines.vllm.compat import leaks_adapters
 from kvferry.hidden import CaptureError, HiddenStateClient
 from tests.engines.vllm.scheduler.conftest import MODES
 from tests.support import fake_workers, vllm_versions
@@ -127,6 +129,15 @@ def test_only_a_request_with_no_adapter_uses_the_prefix_cache(start_capture, ada
     engine.add(make_request("again", prompt, 1, lora_request=adapter))
     computed = engine.scheduler.schedule().num_scheduled_tokens["again"]
     assert (computed == len(prompt)) == (adapter is not None)
+
+
+def test_a_build_that_leaks_adapters_captures_one_sequence_at_a_time(configure):
+    def batch(**options):
+        return configure(kv=connector(), max_num_seqs=8, **options).scheduler_config.max_num_seqs
+
+    assert leaks_adapters() == vllm.__version__.startswith("0.32.")
+    assert batch(speculative_config=CAPTURING, enable_lora=True) == (1 if leaks_adapters() else 8)
+    assert batch(speculative_config=CAPTURING) == batch(enable_lora=True) == 8
 
 
 def test_vllm_takes_pipeline_stages_only_with_our_connector(configure):

@@ -18,7 +18,7 @@ from kvferry.engines.vllm.patches.api_server import (
     response_server,
     restore_output_in_detokenizers,
 )
-from kvferry.engines.vllm.patches.capture import capture_across_stages
+from kvferry.engines.vllm.patches.capture import capture_across_stages, keep_adapters_apart
 from kvferry.engines.vllm.patches.config import (
     check_configs_with,
     engine_config,
@@ -61,6 +61,7 @@ __all__ = [
     "engine_config",
     "evict_unwritten_on_preemption",
     "find_scheduler",
+    "keep_adapters_apart",
     "keep_connector_with_offloading",
     "replace_response_stores",
     "require_config_checks",

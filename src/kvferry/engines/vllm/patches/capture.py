@@ -1,4 +1,4 @@
-"""Patches that let `extract_hidden_states` run with pipeline parallelism.
+"""Patches that let `extract_hidden_states` run with adapters and with pipeline parallelism.
 
 vLLM's models can pass their hidden states on to the last stage, which runs the draft that stores
 them. But its config demands that this draft be divisible into stages too, and its older model
@@ -7,14 +7,35 @@ runner takes every stage to have a draft.
 
 import copy
 import functools
+import logging
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
 from kvferry.engines.vllm.capture import METHOD, is_capture_engine
-from kvferry.engines.vllm.compat import uses_older_runner
+from kvferry.engines.vllm.compat import leaks_adapters, uses_older_runner
 from kvferry.engines.vllm.patches.base import patch_each_worker, require
 from kvferry.engines.vllm.patches.config import config_with_ours
+
+logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def keep_adapters_apart() -> None:
+    """No binding would show that a base model's states came from another request's adapter."""
+    create = EngineArgs.create_engine_config
+
+    @functools.wraps(create)
+    def limit_and_create(arguments: Any, *args: Any, **kwargs: Any) -> Any:
+        if arguments.enable_lora and _is_to_capture(arguments) and leaks_adapters():
+            logger.warning(
+                "capturing one sequence at a time, because this build of vLLM applies an adapter "
+                "to the other requests of its batch"
+            )
+            arguments.max_num_seqs = 1
+        return create(arguments, *args, **kwargs)
+
+    EngineArgs.create_engine_config = limit_and_create
 
 
 @functools.cache
@@ -73,6 +94,11 @@ def _relay_in_older_runner(runner: Any) -> None:
     model = runner.get_model()
     eagle3_utils.verify_supports_aux_hidden_states_over_pp(model, METHOD)
     eagle3_utils.set_eagle3_aux_hidden_state_layers(model, runner.speculative_config)
+    if not get_pp_group().is_first_rank and runner.intermediate_tensors is None:
+        # vLLM makes a stage's input buffers in its warm-up, which an eager CPU engine skips.
+        runner.intermediate_tensors = model.make_empty_intermediate_tensors(
+            runner.max_num_tokens, runner.dtype, runner.device
+        )
     if get_pp_group().is_last_rank:
         return
     require(type(runner), "speculative_config", "_model_forward")

@@ -34,6 +34,7 @@ class VllmWeights:
         self._id: str | None = f"named {weights_id}" if weights_id else checkpoint_id(config)
         self._computation = computation_id(config)
         self._on_change = on_change
+        self._is_capturing = is_capture_engine(config)
         self._adapters: dict[int, str] = {}
         self._histories: dict[tuple[str, str], tuple[str, str]] = {}
         self._adapter_names: dict[int, str] = {}
@@ -78,10 +79,12 @@ class VllmWeights:
     def on_adapter_loaded(self, request: Any, digest: str) -> None:
         # vLLM's prefix cache knows an adapter by name and path, so blocks of earlier weights
         # under the same ones stay in use. Only an engine with the same history may share them.
+        # A capture engine's requests with an adapter skip that cache, so its history is left out.
         key = request.lora_name, request.lora_path
         last, identity = self._histories.get(key, ("", ""))
         if digest != last:
-            identity = hashlib.sha256(f"{identity} {digest}".encode()).hexdigest()
+            history = "" if self._is_capturing else identity
+            identity = hashlib.sha256(f"{history} {digest}".encode()).hexdigest()
             self._histories[key] = digest, identity
         id, name = request.lora_int_id, request.lora_name
         if last not in ("", digest) or self._adapters.get(id, identity) != identity:
