@@ -31,6 +31,7 @@ class SglangMetrics:
         text = "Time of a successful pull, from the start of its prefill."
         self._seconds = make(Histogram, "pull_seconds", text, buckets=_BUCKETS_S)
         self._held = make(Gauge, "held_blocks", "Pages on offer.", multiprocess_mode="sum")
+        # Routers also take this metric as the sign that /v1/messages reports aborts.
         text = "Pages that a failed pull may still write."
         self._quarantined = make(Gauge, "quarantined_blocks", text, multiprocess_mode="sum")
         text = "Where a router can ask how this engine's scheduler is."
