@@ -75,6 +75,9 @@ def _relay_once_loaded(worker: Any) -> None:
     config = worker.vllm_config
     if config.parallel_config.pipeline_parallel_size == 1 or not is_capture_engine(config):
         return
+    # Stages run ahead of the scheduler, which would send a draft's token after a prompt whose
+    # own token it has yet to get. The first stage would then embed whatever its buffer holds.
+    worker.take_draft_token_ids = lambda: None
     if not uses_older_runner(config):
         return
     load = worker.load_model
