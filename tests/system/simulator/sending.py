@@ -25,11 +25,11 @@ class SimSender(TableDriver):
         self.endpoint = Endpoint("simulated", port, self.world.new_id())
         self._memory, self._checker, self._store = memory, checker, None
 
-    def open(self, *, binding, handoff):
+    def open(self, *, binding, handoff, owner):
         offer = Offer(self, handoff)
         offer.named, offer.uses, offer.memory = [], None, self._memory
         offer.is_moving = False
-        self.table.open(offer, handoff, binding, 1, self.process.now_s)
+        self.table.open(offer, handoff, binding, 1, self.process.now_s, owner)
         self.settle()
         return offer
 
