@@ -115,5 +115,5 @@ def test_a_load_does_not_end_before_the_step_that_writes_its_prefix(make_pair, m
 
 
 def test_two_reports_of_one_rank_do_not_add_up_its_spilled_bytes():
-    reports = [WorkerMetadata([], None, spilled) for spilled in ({0: 8}, {0: 5}, {1: 7})]
+    reports = [WorkerMetadata([], {}, spilled) for spilled in ({0: 8}, {0: 5}, {1: 7})]
     assert functools.reduce(WorkerMetadata.aggregate, reports).spilled_bytes == {0: 5, 1: 7}
