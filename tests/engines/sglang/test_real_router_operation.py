@@ -36,6 +36,11 @@ MAX_SEQS = 3
 LONG = {"max_new_tokens": 64}
 
 
+def uncached():
+    """Usage counts cached tokens, and the plain engine has seen other prompts than a rank has."""
+    return {"cache_salt": os.environ["PYTEST_CURRENT_TEST"]}
+
+
 @pytest.fixture(scope="module")
 def start(sglang_engines, models):
     def start(role, *flags, **options):
@@ -168,6 +173,7 @@ def test_a_drain_moves_a_stream(router, path, tmp_path):
     (source, target), text = router.decodes, f"The ferry left for {path} at dawn, and"
     body = sampled(**LONG) | {"text": text, "stream": True, "return_logprob": True}
     body = body if path == GENERATE else GREEDY | STREAM | {"prompt": text, "max_tokens": 64}
+    body |= uncached()
     before, pulled = router.status(), target.metric(PULLED)
     with streaming_on(router, source, target, path, body) as chunks:
         words = ["drain", source.url, "--url", router.http.base_url]
@@ -258,7 +264,7 @@ def test_generate_goes_on_when_decode_is_killed(router, start, is_incremental, p
 @pytest.mark.long
 def test_an_engine_that_gets_sigterm_finishes_its_streams(router, start, tmp_path):
     source, other = start("decode"), router.decodes[0]
-    body = GREEDY | STREAM | chat("Describe a ferry.") | {"max_tokens": 32}
+    body = GREEDY | STREAM | chat("Describe a ferry.") | uncached() | {"max_tokens": 32}
     with routed(router.plain, [router.prefill], [source, other], tmp_path) as own:
         with streaming_on(own, source, other, "/v1/chat/completions", body) as chunks:
             os.kill(source.pid, signal.SIGTERM)
