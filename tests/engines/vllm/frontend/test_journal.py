@@ -6,7 +6,7 @@ import httpx
 import pytest
 from fastapi import FastAPI
 from vllm.outputs import CompletionOutput, RequestOutput
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from kvferry.engines.vllm.frontend.channel import JournalChannel
 from kvferry.engines.vllm.frontend.journal import RequestJournal
@@ -42,3 +42,15 @@ async def test_a_journal_that_would_lack_a_token_breaks_off():
     async for _ in request.generate({"prompt_token_ids": [1]}, SamplingParams(n=2), "id"):
         await channel.say_ready()  # Anything that it sends brings the entries along.
     assert b"".join(sent).startswith(journal.FAILED)
+
+
+async def test_a_resumed_batch_has_its_first_cached_count_whichever_prompt_is_replayed_first():
+    async def received(_part):
+        ended = [journal.Delta(0, "", [5], finish_reason="length")]
+        return [journal.Entry(0, ended, 0, 0), journal.Entry(1, ended, 128, 0)], False
+
+    config = SimpleNamespace(model_config=SimpleNamespace(is_encoder_decoder=False))
+    request = RequestJournal(SimpleNamespace(received=received), None, config)
+    params = SamplingParams(output_kind=RequestOutputKind.DELTA)
+    streams = [request.generate({"prompt_token_ids": [1]}, params, "id") for _ in range(2)]
+    assert [one.num_cached_tokens for stream in streams[::-1] async for one in stream] == [0, 0]

@@ -53,15 +53,20 @@ class RequestJournal:
             params.stream_interval = _UNSTREAMED_INTERVAL
         one = _Prompt(self, self._prompts, prompt, params, request_id, options)
         self._prompts += 1
-        return self._outputs(one) if is_streamed else _joined(self._outputs(one))
+        outputs = self._outputs(one, is_streamed)
+        return outputs if is_streamed else _joined(outputs)
 
-    async def _outputs(self, prompt: "_Prompt") -> Outputs:
+    async def _outputs(self, prompt: "_Prompt", is_streamed: bool) -> Outputs:
         """The core fetches or computes the KV cache while this process replays."""
         try:
             for part in count():
                 entries, is_prepare = await self.channel.received(part)
                 self._is_resumed |= bool(entries) or is_prepare
-                prompt.add(entries := [one for one in entries if one.prompt == prompt.number])
+                own = [one for one in entries if one.prompt == prompt.number]
+                if is_streamed and own and not part:
+                    # A batch's usage has its first output's count, and replays begin in any order.
+                    own[0].cached_tokens = entries[0].cached_tokens
+                prompt.add(entries := own)
                 if not is_prepare:
                     break
                 async with _in_background(prompt.fill_cache()) as filling:
