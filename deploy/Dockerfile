@@ -1,7 +1,9 @@
 # vLLM's image with kvferry in it, for engines and routers alike. From the repository's root:
 #   docker build -f deploy/Dockerfile -t kvferry:0.1.0 .
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
-FROM ${VLLM_IMAGE}
+# For SGLang engines, give an image of SGLang here.
+ARG BASE_IMAGE=${VLLM_IMAGE}
+FROM ${BASE_IMAGE}
 
 # For a base that lacks them: nixl, mooncake, or both with a comma. vLLM's own image has both. What
 # the base has is kept, and what it lacks is installed in the build for its CUDA version.

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: kvferry
-description: Disaggregated LLM serving with vLLM prefill and decode engines behind kvferry's router
+description: Disaggregated LLM serving with vLLM or SGLang prefill and decode engines behind kvferry's router
 type: application
 version: 0.1.0
 appVersion: 0.1.0

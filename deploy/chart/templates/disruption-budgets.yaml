@@ -1,5 +1,5 @@
-{{- range list "prefill" "decode" "router" }}
-{{- $this := dict "root" $ "role" . }}
+{{- range $role, $_ := include "kvferry.roles" . | fromJson }}
+{{- $this := dict "root" $ "role" $role }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,19 +1,13 @@
 {{- include "kvferry.checkTransport" . }}
 {{- $ports := include "kvferry.ports" . | fromYaml }}
-{{- range $role := list "prefill" "decode" }}
-{{- $given := get $.Values $role }}
-{{- $own := mergeOverwrite (deepCopy $.Values.engine) (deepCopy (omit $given "args" "env")) }}
-{{- range $key := list "args" "env" }}
-{{- $_ := set $own $key (concat (get $own $key | default list) (get $given $key | default list)) }}
-{{- end }}
-{{- $this := dict "root" $ "role" $role "own" $own }}
+{{- range $role, $own := include "kvferry.engineRoles" . | fromJson }}
+{{- $this := dict "root" $ "role" $role "own" $own "node" "" }}
 {{- include "kvferry.checkEngine" $this }}
-{{- $settings := dict "transport" $.Values.transport "trusted_network" $.Values.trustedNetwork "port" $ports.sender "status_port" $ports.status "probe_port" $ports.probe "probe_http_port" $ports.http }}
-{{- $connector := dict "kv_connector" "KVFerryConnector" "kv_role" "kv_both" "kv_connector_extra_config" (merge $settings $own.settings) }}
 {{- with $.Values.rdmaResources }}
 {{- $capabilities := dig "securityContext" "capabilities" "add" list $own | concat (list "IPC_LOCK") | uniq }}
 {{- $_ := mergeOverwrite $own (dict "resources" (dict "limits" (deepCopy .)) "securityContext" (dict "capabilities" (dict "add" $capabilities))) }}
 {{- end }}
+{{- $spansNodes := gt (int $own.nodes) 1 }}
 ---
 apiVersion: v1
 kind: Service
@@ -26,9 +20,32 @@ spec:
   publishNotReadyAddresses: true
   selector:
     {{- include "kvferry.selector" $this | nindent 4 }}
+    {{- if $spansNodes }}
+    leaderworkerset.sigs.k8s.io/worker-index: "0"
+    {{- end }}
   ports:
     - {name: http, port: {{ $ports.http }}, targetPort: http}
 ---
+{{- if $spansNodes }}
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  {{- include "kvferry.metadata" (dict "root" $ "role" $role "name" (include "kvferry.groupName" $this)) | nindent 2 }}
+spec:
+  {{- include "kvferry.replicas" $this | nindent 2 }}
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {{ toJson $own.rollingUpdate }}
+  # The leader is not ready until its workers have joined it.
+  startupPolicy: LeaderCreated
+  leaderWorkerTemplate:
+    size: {{ int $own.nodes }}
+    restartPolicy: RecreateGroupOnPodRestart
+    {{- range list "leader" "worker" }}
+    {{ . }}Template:
+      {{- include "kvferry.enginePod" (set $this "node" .) | nindent 6 }}
+    {{- end }}
+{{- else }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -38,72 +55,7 @@ spec:
   # Ten more minutes, to schedule the pod and pull the image.
   progressDeadlineSeconds: {{ add $own.startupSeconds 600 }}
   {{- include "kvferry.deployment" $this | nindent 2 }}
-      terminationGracePeriodSeconds: {{ add $own.drainSeconds 15 }}
-      containers:
-        - name: engine
-          {{- include "kvferry.image" $ | nindent 10 }}
-          command: [vllm, serve]
-          args:
-            - {{ required "set model to a Hugging Face model or a folder" $.Values.model | toJson }}
-            - --host=$(VLLM_HOST_IP)
-            - --port={{ $ports.http }}
-            - --shutdown-timeout={{ int $own.drainSeconds }}
-            - --disable-access-log-for-endpoints=/health,/metrics,/v1/models
-            - --kv-transfer-config
-            - {{ toJson $connector | toJson }}
-            {{- if $own.forcedTokens }}
-            - --logits-processors=kvferry.engines.vllm.forcing:ForcedTokens
-            {{- end }}
-            {{- include "kvferry.args" $own.args | indent 12 }}
-          env:
-            - name: VLLM_HOST_IP
-              valueFrom:
-                fieldRef: {fieldPath: status.podIP}
-            {{- include "kvferry.secretVariable" $ | nindent 12 }}
-            - {name: XDG_CACHE_HOME, value: /cache}
-            {{- range $own.env }}
-            - {{ toJson . }}
-            {{- end }}
-          ports:
-            - {name: http, containerPort: {{ $ports.http }}}
-            - {name: sender, containerPort: {{ $ports.sender }}}
-            - {name: status, containerPort: {{ $ports.status }}}
-            - {name: probe, containerPort: {{ $ports.probe }}}
-          startupProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
-            failureThreshold: {{ div $own.startupSeconds 5 }}
-          # The probe port checks /health too, and also sees a stuck step and a full quarantine.
-          # An unready engine holds up a rollout, and counts against the disruption budget.
-          readinessProbe:
-            httpGet: {path: /, port: probe}
-            periodSeconds: 5
-            timeoutSeconds: 5
-          # Lenient, since a restart takes minutes and the router fails over long before.
-          livenessProbe:
-            httpGet: {path: /, port: probe}
-            periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 6
-          resources: {{ toJson $own.resources }}
-          securityContext: {{ toJson $own.securityContext }}
-          volumeMounts:
-            - {name: shm, mountPath: /dev/shm}
-            - {name: cache, mountPath: /cache}
-            {{- range $own.volumeMounts }}
-            - {{ toJson . }}
-            {{- end }}
-      volumes:
-        - name: shm
-          emptyDir: {medium: Memory, sizeLimit: {{ toJson $own.sharedMemory }}}
-        - name: cache
-          {{- if $own.cacheClaim }}
-          persistentVolumeClaim: {claimName: {{ toJson $own.cacheClaim }}}
-          {{- else }}
-          emptyDir: {}
-          {{- end }}
-        {{- range $own.volumes }}
-        - {{ toJson . }}
-        {{- end }}
+  template:
+    {{- include "kvferry.enginePod" $this | nindent 4 }}
+{{- end }}
 {{- end }}

@@ -1,16 +1,26 @@
-{{- define "kvferry.peer" -}}
+{{- define "kvferry.peers" -}}
+{{- range .roles }}
 - podSelector:
     matchLabels:
-      {{- include "kvferry.selector" . | nindent 6 }}
+      {{- include "kvferry.selector" (dict "root" $.root "role" .) | nindent 6 }}
+{{- end }}
 {{- end }}
 
-{{- if .Values.networkPolicy.enabled }}
+{{/* Each by itself: a network plugin may ignore `endPort`, and would open only the first rank's. */}}
+{{- define "kvferry.rankPorts" -}}
+{{- range until (int .count) }}
+- {port: {{ add $.first . }}}
+{{- end }}
+{{- end }}
+
+{{- $policy := .Values.networkPolicy }}
+{{- if $policy.enabled }}
 {{- $ports := include "kvferry.ports" . | fromYaml }}
-{{- $senders := dict "port" $ports.sender "endPort" (add $ports.sender $ports.ranks -1) | toJson }}
-{{- $statuses := dict "port" $ports.status "endPort" (add $ports.status $ports.ranks -1) | toJson }}
-{{- range $role := list "prefill" "decode" "router" }}
+{{- range $role, $own := include "kvferry.roles" . | fromJson }}
+{{- /* Policies have no defined effect on the host's network. */}}
+{{- if or (eq $role "router") (not $.Values.hostNetwork) }}
 {{- $this := dict "root" $ "role" $role }}
-{{- $callers := $.Values.networkPolicy.monitors | default list }}
+{{- $callers := $policy.monitors | default list }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -23,24 +33,46 @@ spec:
   policyTypes: [Ingress]
   ingress:
     {{- if eq $role "router" }}
-    {{- $callers = concat $callers ($.Values.networkPolicy.clients | default list) }}
+    {{- $callers = concat $callers ($policy.clients | default list) }}
     {{- else }}
+    {{- $ranks := max ($policy.ranksPerPod | default 16) (include "kvferry.gpus" $own) | mul $own.nodes | min $ports.ranks }}
+    {{- $senders := include "kvferry.rankPorts" (dict "first" $ports.sender "count" $ranks) | indent 8 }}
+    {{- $statuses := include "kvferry.rankPorts" (dict "first" $ports.status "count" $ranks) | indent 8 }}
     # The router also connects to the senders, to cancel offers.
     - from:
-        {{- include "kvferry.peer" (dict "root" $ "role" "router") | nindent 8 }}
+        {{- include "kvferry.peers" (dict "root" $ "roles" (list "router")) | indent 8 }}
       ports:
         - {port: {{ $ports.http }}}
-        - {{ $senders }}
-        - {{ $statuses }}
+        {{- $senders }}
+        {{- $statuses }}
+    {{- if ne $role "capture" }}
     # Any engine may ask another's status port for a cached prefix, and pull it from its senders.
     - from:
-        {{- include "kvferry.peer" (dict "root" $ "role" "prefill") | nindent 8 }}
-        {{- include "kvferry.peer" (dict "root" $ "role" "decode") | nindent 8 }}
+        {{- include "kvferry.peers" (dict "root" $ "roles" (list "prefill" "decode")) | indent 8 }}
       {{- if not $.Values.trustedNetwork }}
       ports:
-        - {{ $senders }}
-        - {{ $statuses }}
+        {{- $senders }}
+        {{- $statuses }}
       {{- end }}
+    {{- else if $policy.clients }}
+    # Trainers pull from the senders, which need the secret.
+    - from: {{ toJson $policy.clients }}
+      ports:
+        {{- $senders }}
+    {{- end }}
+    {{- if and (eq (toString $.Values.engineKind) "sglang") (eq $role "prefill") }}
+    # A decode engine calls /generate when it has retracted a request.
+    - from:
+        {{- include "kvferry.peers" (dict "root" $ "roles" (list "decode")) | indent 8 }}
+      ports:
+        - {port: {{ $ports.bootstrap }}}
+        - {port: {{ $ports.http }}}
+    {{- end }}
+    {{- if gt (int $own.nodes) 1 }}
+    # NCCL, Gloo and the engine's own queues pick free ports.
+    - from:
+        {{- include "kvferry.peers" (dict "root" $ "roles" (list $role)) | indent 8 }}
+    {{- end }}
     {{- end }}
     {{- /* A rule with no peers would admit everyone. */}}
     {{- with $callers }}
@@ -48,5 +80,6 @@ spec:
       ports:
         - {port: {{ $ports.http }}}
     {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

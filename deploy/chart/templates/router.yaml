@@ -3,6 +3,7 @@
 {{- $port := (include "kvferry.ports" . | fromYaml).http }}
 {{- $owned := dict "--host" "use `host`" "--port" "use `service.port`" "--drain-timeout" "use `drainSeconds`" "--workers" "use `workers`" "--api-key" "use `apiKeySecret`" "--tls-cert" "its probes speak plain HTTP, so end TLS at an Ingress" }}
 {{- include "kvferry.checkArgs" (dict "role" "router" "args" $own.args "owned" $owned) }}
+{{- $engines := include "kvferry.engineRoles" . | fromJson }}
 {{- $leaveSeconds := 10 }}
 apiVersion: v1
 kind: Service
@@ -24,6 +25,8 @@ spec:
   # The router is ready only once an engine is.
   progressDeadlineSeconds: {{ add .Values.engine.startupSeconds 600 }}
   {{- include "kvferry.deployment" $this | nindent 2 }}
+  template:
+    {{- include "kvferry.pod" $this | nindent 4 }}
       terminationGracePeriodSeconds: {{ add $leaveSeconds $own.drainSeconds 5 }}
       containers:
         - name: router
@@ -31,8 +34,10 @@ spec:
           command: [kvferry, router]
           args:
             {{- /* With the final dot, no search domain can answer for a Service without pods. */}}
-            {{- range list "prefill" "decode" }}
+            {{- range list "prefill" "decode" "capture" }}
+            {{- if hasKey $engines . }}
             - --{{ . }}=dns+http://{{ include "kvferry.name" $ }}-{{ . }}.{{ $.Release.Namespace }}.svc.{{ $.Values.clusterDomain }}.:{{ $port }}
+            {{- end }}
             {{- end }}
             - {{ print "--host=" $own.host | toJson }}
             - --port={{ $port }}
@@ -48,9 +53,18 @@ spec:
               valueFrom:
                 secretKeyRef: {name: {{ toJson . }}, key: api-key}
             {{- end }}
+            {{- $hidesGpus := true }}
             {{- range $own.env }}
+            {{- $hidesGpus = and $hidesGpus (ne (toString .name) "NVIDIA_VISIBLE_DEVICES") }}
             - {{ toJson . }}
             {{- end }}
+            {{- if $hidesGpus }}
+            # CUDA images say `all`, for which NVIDIA's runtime gives a pod every GPU of its node.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            {{- end }}
+          {{- with $own.envFrom }}
+          envFrom: {{ toJson . }}
+          {{- end }}
           ports:
             - {name: http, containerPort: {{ $port }}}
           readinessProbe:

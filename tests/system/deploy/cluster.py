@@ -13,6 +13,14 @@ from tests.system.deploy.programs import CHART, REQUIRED, Failed, find, run
 _HOST = "127.0.0.1"
 _CONTROLLERS = "deployment,replicaset,serviceaccount,endpointslice,disruption,garbagecollector"
 
+# Other projects' kinds that the chart can render, with their API versions.
+CUSTOM_KINDS = {
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
+    "PodMonitor": "monitoring.coreos.com/v1",
+    "PrometheusRule": "monitoring.coreos.com/v1",
+    "ScaledObject": "keda.sh/v1alpha1",
+}
+
 
 class Namespace:
     """Runs Helm and kubectl in one namespace of the test cluster."""
@@ -32,6 +40,10 @@ class Namespace:
     def get(self, *words):
         found = json.loads(self.run("kubectl", "get", *words, "--output", "json"))
         return found.get("items", found)
+
+    def validate(self, *objects):
+        words = ["apply", "--server-side", "--dry-run=server", "--validate=strict", "-f-"]
+        self.run("kubectl", *words, stdin="".join(map(json.dumps, objects)))
 
     def place(self, pod, address):
         """What a scheduler and a kubelet would say of a pod that is still starting."""
@@ -86,6 +98,7 @@ def control_plane(folder):
             service_cluster_ip_range="198.51.100.0/24",
         )
         _wait_ready(server, kubeconfig)
+        _define_custom_kinds(kubeconfig)
         start(
             "kube-controller-manager",
             kubeconfig=kubeconfig,
@@ -94,6 +107,20 @@ def control_plane(folder):
             leader_elect="false",
         )
         yield kubeconfig
+
+
+def _define_custom_kinds(kubeconfig):
+    """Stand-ins for their definitions, which take any field."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    definitions = ""
+    for kind, api in CUSTOM_KINDS.items():
+        (group, version), plural = api.split("/"), f"{kind.lower()}s"
+        spec = {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
+        spec["versions"] = [{"name": version, "served": True, "storage": True, "schema": schema}]
+        head = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+        definitions += json.dumps(head | {"metadata": {"name": f"{plural}.{group}"}, "spec": spec})
+    run("kubectl", "create", "-f-", stdin=definitions, kubeconfig=kubeconfig)
+    run("kubectl", "wait", "--for=condition=Established", "crd", "--all", kubeconfig=kubeconfig)
 
 
 def _write_credentials(folder, port):

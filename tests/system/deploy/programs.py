@@ -12,6 +12,12 @@ from tests.support.isolation import ROOT, lacks
 
 CHART = ROOT / "deploy/chart"
 REQUIRED = {"model": "Qwen/Qwen3-0.6B", "image": {"repository": "kvferry"}}
+MONITOR = {"app": "prometheus"}
+# What the autoscalers and the alerts need.
+MONITORED = {
+    "networkPolicy": {"monitors": [{"podSelector": {"matchLabels": MONITOR}}]},
+    "monitoring": {"podMonitors": True, "prometheus": {"url": "http://prometheus.invalid:9090"}},
+}
 
 
 class Failed(Exception):
@@ -44,10 +50,16 @@ def render(**values):
     }
 
 
-def pod_of(objects, role):
-    return objects["Deployment", role]["spec"]["template"]["spec"]
+def template_of(objects, role, node="leader"):
+    if group := objects.get(("LeaderWorkerSet", f"{role}-lws")):
+        return group["spec"]["leaderWorkerTemplate"][f"{node}Template"]
+    return objects["Deployment", role]["spec"]["template"]
 
 
-def container_of(objects, role):
-    [container] = pod_of(objects, role)["containers"]
+def pod_of(objects, role, node="leader"):
+    return template_of(objects, role, node)["spec"]
+
+
+def container_of(objects, role, node="leader"):
+    [container] = pod_of(objects, role, node)["containers"]
     return container

@@ -3,19 +3,33 @@
 import json
 import tomllib
 
+import msgspec
 import pytest
 import yaml
 
+from kvferry.engines.sglang.settings import VARIABLE, SglangSettings
 from kvferry.engines.vllm import CONNECTOR_NAME, FORCING_PROCESSOR
 from kvferry.engines.vllm.settings import read_settings
+from kvferry.launch.engines.flags import EngineFlags
+from kvferry.launch.engines.vllm import capture_flags
 from kvferry.transport import BUILT_IN
 from tests.support.isolation import ROOT
-from tests.system.deploy.programs import CHART, Failed, container_of, pod_of, render, run
+from tests.system.deploy.programs import (
+    CHART,
+    MONITOR,
+    MONITORED,
+    Failed,
+    container_of,
+    pod_of,
+    render,
+    run,
+    template_of,
+)
 
 pytestmark = pytest.mark.slow
 
 ROLES = ("prefill", "decode", "router")
-MONITOR = {"app": "prometheus"}
+SCALED = {"autoscaling": {"enabled": True}}
 
 
 def settings_of(objects, role):
@@ -31,20 +45,24 @@ def admits(objects, labels, role, port):
     def is_peer(peer):
         return peer["podSelector"].get("matchLabels", {}).items() <= labels.items()
 
-    def is_port(span):
-        return span["port"] <= port <= span.get("endPort", span["port"])
-
     policy = objects["NetworkPolicy", role]["spec"]
     assert policy["podSelector"]["matchLabels"] == labels_of(objects, role)
     return any(
         (not rule.get("from") or any(map(is_peer, rule["from"])))
-        and (not rule.get("ports") or any(map(is_port, rule["ports"])))
+        and (not rule.get("ports") or {"port": port} in rule["ports"])
         for rule in policy["ingress"] or ()
     )
 
 
 def labels_of(objects, role):
-    return objects["Deployment", role]["spec"]["template"]["metadata"]["labels"]
+    return template_of(objects, role)["metadata"]["labels"]
+
+
+def variables_of(objects, role):
+    listed = container_of(objects, role)["env"]
+    variables = {one["name"]: one.get("value") for one in listed}
+    assert len(variables) == len(listed)  # Server-side apply refuses a name that comes twice.
+    return variables
 
 
 def test_a_router_gets_its_workers():
@@ -114,8 +132,7 @@ def test_no_pod_is_killed_while_it_drains():
 @pytest.mark.parametrize("trusted", [False, True])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_who_reaches_an_engine(role, trusted):
-    monitors = [{"podSelector": {"matchLabels": MONITOR}}]
-    objects = render(trustedNetwork=trusted, networkPolicy={"monitors": monitors})
+    objects = render(trustedNetwork=trusted, **MONITORED)
     settings = settings_of(objects, role)
     senders = {settings.port, settings.port + 15}
     statuses = {settings.status_port, settings.status_port + 15}
@@ -135,6 +152,92 @@ def test_who_reaches_an_engine(role, trusted):
 def test_an_empty_list_of_peers_admits_nobody():
     assert [admits(render(), {}, role, 8000) for role in ROLES] == [False, False, True]
     assert not admits(render(networkPolicy={"clients": []}), {}, "router", 8000)
+
+
+def test_every_rank_has_its_ports():
+    objects = render(
+        networkPolicy={"ranksPerPod": 2},
+        decode={"nodes": 3, "resources": {"limits": {"nvidia.com/gpu": 8}}},
+    )
+    router = labels_of(objects, "router")
+    for role, ranks in (("prefill", 2), ("decode", 24)):
+        reached = [port for port in range(7000, 8000) if admits(objects, router, role, port)]
+        assert reached == [*range(7100, 7100 + ranks), *range(7200, 7200 + ranks)]
+
+
+def test_a_router_sees_no_gpu():
+    assert variables_of(render(), "router")["NVIDIA_VISIBLE_DEVICES"] == "void"
+    objects = render(router={"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "none"}]})
+    assert variables_of(objects, "router")["NVIDIA_VISIBLE_DEVICES"] == "none"
+    assert "NVIDIA_VISIBLE_DEVICES" not in variables_of(objects, "decode")
+
+
+def test_an_engine_spans_nodes():
+    objects = render(decode={"nodes": 2, "replicas": 3, "args": ["-tp", 16]})
+    assert ("Deployment", "decode") not in objects
+    group = objects["LeaderWorkerSet", "decode-lws"]["spec"]
+    assert (group["replicas"], group["leaderWorkerTemplate"]["size"]) == (3, 2)
+    leader, worker = (container_of(objects, "decode", node) for node in ("leader", "worker"))
+    assert {"--nnodes=2", "--node-rank=$(LWS_WORKER_INDEX)"} < {*leader["args"]}
+    assert worker["args"] == [*leader["args"][:-2], "--headless", "-tp", "16"]
+    # It serves no HTTP, so nothing may probe it, scrape it or send it requests.
+    assert not [key for key in worker if key.endswith("Probe")]
+    assert "http" not in [port["name"] for port in worker["ports"]]
+    selector = objects["Service", "decode"]["spec"]["selector"]
+    assert selector["leaderworkerset.sigs.k8s.io/worker-index"] == "0"
+    reaching = [admits(objects, labels_of(objects, role), "decode", 40000) for role in ROLES]
+    assert reaching == [False, True, False]
+
+
+def test_sglang_engines():
+    model, name = "a: #b", '"{{ c }}\n'
+    objects = render(model=model, engineKind="sglang", engine={"settings": {"weights_id": name}})
+    for role in ("prefill", "decode"):
+        args = container_of(objects, role)["args"]
+        assert args[:2] == ["--model-path", model] and f"--disaggregation-mode={role}" in args
+        settings = msgspec.json.decode(variables_of(objects, role)[VARIABLE], type=SglangSettings)
+        assert (settings.weights_id, settings.port, settings.probe_port) == (name, 7100, 7300)
+    for port in (8000, 8998):
+        reaching = [admits(objects, labels_of(objects, role), "prefill", port) for role in ROLES]
+        assert reaching == [False, True, port == 8000]
+
+
+def test_capture_engines():
+    objects = render(capture={"layers": [2, 15], "replicas": 2})
+    args = container_of(objects, "capture")["args"]
+    flag, config = capture_flags({}, [2, 15], EngineFlags([]))
+    assert json.loads(args[args.index(flag) + 1]) == json.loads(config)
+    assert FORCING_PROCESSOR not in "".join(args)
+    url = "dns+http://llm-kvferry-capture.serving.svc.cluster.local.:8000"
+    assert f"--capture={url}" in container_of(objects, "router")["args"]
+    trainer = {"app": "trainer"}
+    assert [port for port in (7100, 7200, 8000) if admits(objects, trainer, "capture", port)] == [
+        7100
+    ]
+    assert ("Service", "capture") not in render(engine=SCALED, **MONITORED)
+
+
+def test_an_autoscaler_takes_the_place_of_replicas():
+    objects = render(decode=SCALED | {"nodes": 2}, router=SCALED, **MONITORED)
+    for role in ("decode", "router"):
+        target = objects["ScaledObject", role]["spec"]["scaleTargetRef"]
+        scaled = objects[target["kind"], target["name"].removeprefix("llm-kvferry-")]
+        assert scaled["apiVersion"] == target["apiVersion"] and "replicas" not in scaled["spec"]
+    assert objects["Deployment", "prefill"]["spec"]["replicas"] == 1
+    assert ("ScaledObject", "prefill") not in objects
+
+
+def test_each_role_is_scraped_and_the_router_with_its_key():
+    objects = render(router={"apiKeySecret": "key"}, **MONITORED)
+    for role in ROLES:
+        monitor = objects["PodMonitor", role]["spec"]
+        assert monitor["selector"]["matchLabels"] == labels_of(objects, role)
+        [endpoint] = monitor["podMetricsEndpoints"]
+        assert {"name": endpoint["port"], "containerPort": 8000} in container_of(objects, role)[
+            "ports"
+        ]
+        key = {"credentials": {"name": "key", "key": "api-key"}} if role == "router" else None
+        assert endpoint.get("authorization") == key
 
 
 @pytest.mark.parametrize(
@@ -157,6 +260,22 @@ def test_an_empty_list_of_peers_admits_nobody():
         ({"engine": {"settings": {"transport": "nixl"}}}, "use `transport`"),
         ({"router": {"args": ["--drain-timeout", 5]}}, "use `drainSeconds`"),
         ({"router": {"args": ["--workers", 2]}}, "use `workers`"),
+        ({"hostNetwork": True}, "hostNetwork: .* needs trustedNetwork"),
+        ({"router": {"podLabels": {"app.kubernetes.io/name": "a"}}}, "router.podLabels: the chart"),
+        ({"decode": {"nodes": 2, "args": ["--node_rank=1"]}}, "use `nodes`"),
+        ({"decode": {"nodes": 2, "args": ["-dph"]}}, "only the first serves HTTP"),
+        ({"decode": {"nodes": 101}}, "ports for 100 ranks"),
+        ({"capture": {"replicas": 2}}, "set `layers`"),
+        ({"decode": {"layers": [1]}}, "only `capture` has layers"),
+        ({"capture": {"layers": [1]}, "engine": {"args": ["-sc", "{}"]}}, "use `layers`"),
+        ({"capture": {"layers": [1]}, "engineKind": "sglang"}, "cannot capture"),
+        ({"engineKind": "sglang", "engine": {"env": [{"name": VARIABLE}]}}, "use `settings`"),
+        ({"engineKind": "sglang", "decode": {"args": ["--disaggregation-mode=null"]}}, "its own"),
+        ({"monitoring": {"podMonitors": True}}, "networkPolicy.monitors"),
+        ({"monitoring": {"alerts": {"enabled": True}}}, "need monitoring.podMonitors"),
+        ({"decode": SCALED}, "decode.autoscaling: it needs"),
+        (MONITORED | {"decode": {"autoscaling": {"enabled": True, "minReplicas": 5}}}, "is above"),
+        (MONITORED | {"router": {"autoscaling": {"enabled": True, "inFlight": 0}}}, "no target"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, error):

@@ -1,5 +1,6 @@
 """The chart, installed by Helm into a real control plane."""
 
+import json
 import re
 import uuid
 
@@ -8,8 +9,8 @@ import yaml
 
 from tests.support.isolation import ROOT
 from tests.support.waiting import wait_until
-from tests.system.deploy.cluster import Namespace, control_plane
-from tests.system.deploy.programs import Failed
+from tests.system.deploy.cluster import CUSTOM_KINDS, Namespace, control_plane
+from tests.system.deploy.programs import MONITORED, Failed
 
 pytestmark = pytest.mark.slow
 
@@ -21,13 +22,32 @@ PLACEMENT = {
     "tolerations": [{"key": "gpu", "operator": "Exists"}],
     "serviceAccountName": "default",
     "env": [{"name": "A", "value": "1"}],
+    "envFrom": [{"secretRef": {"name": "hub"}}],
+    "podLabels": {"example.com/team": "007", "on": "true"},
+    "runtimeClassName": "nvidia",
+    "priorityClassName": "serving",
 }
+CLASSES = (
+    {
+        "apiVersion": "node.k8s.io/v1",
+        "kind": "RuntimeClass",
+        "metadata": {"name": "nvidia"},
+        "handler": "nvidia",
+    },
+    {
+        "apiVersion": "scheduling.k8s.io/v1",
+        "kind": "PriorityClass",
+        "metadata": {"name": "serving"},
+        "value": 1000,
+    },
+)
 EVERYTHING = {
     "image": {"repository": "kvferry", "tag": "1", "pullSecrets": [{"name": "pull"}]},
     "existingSecret": "mine",
     "transport": "nixl,tcp",
     "trustedNetwork": True,
     "rdmaResources": {"rdma/ib": 1},
+    "hostNetwork": True,
     "engine": PLACEMENT
     | {
         "cacheClaim": "models",
@@ -35,8 +55,25 @@ EVERYTHING = {
         "volumeMounts": [{"name": "more", "mountPath": "/more"}],
     },
     "decode": {"replicas": 3, "resources": {"limits": {"nvidia.com/gpu": 2}}},
+    "capture": {"layers": [2, 15], "envFrom": [{"configMapRef": {"name": "more"}}]},
     "router": PLACEMENT | {"apiKeySecret": "key", "host": "::", "service": {"port": 80}},
-    "networkPolicy": {"clients": [], "monitors": [PEER]},
+    "networkPolicy": {"clients": [], "monitors": [PEER], "ranksPerPod": 4},
+}
+OPERATED = MONITORED | {
+    "engine": {"autoscaling": {"enabled": True, "tokensPerSecond": 2_000_000}},
+    "prefill": {"nodes": 2},
+    "router": {"autoscaling": {"enabled": True}, "apiKeySecret": "key"},
+    "monitoring": {
+        "podMonitors": True,
+        "interval": "30s",
+        "labels": {"release": "prometheus"},
+        "alerts": {"enabled": True, "ttftSeconds": 2, "itlSeconds": 0.1},
+        "prometheus": {
+            "url": "http://a.invalid/b: #c",
+            "triggerAuthentication": "mine",
+            "authModes": "bearer",
+        },
+    },
 }
 
 
@@ -107,18 +144,70 @@ def test_an_upgrade_keeps_the_secret_and_the_pods(namespace):
 
 
 def test_every_value_is_accepted_under_the_longest_name(namespace):
+    namespace.run("kubectl", "apply", "-f-", stdin="".join(map(json.dumps, CLASSES)))
     namespace.install("a" * 53, **EVERYTHING)
     manifest = namespace.run("helm", "get", "manifest", "a" * 53)
     namespace.run(
         "kubectl", "apply", "--dry-run=server", "--validate=strict", "-f-", stdin=manifest
     )
-    pod = next(pod for pod in namespace.wait_pods(6) if role_of(pod) == "decode")
+    pods = {role_of(pod): pod for pod in namespace.wait_pods(7)}
+    for role, pod in pods.items():
+        spec = pod["spec"]
+        assert (spec["runtimeClassName"], spec["priority"]) == ("nvidia", 1000)
+        assert PLACEMENT["podLabels"].items() < pod["metadata"]["labels"].items()
+        [container] = spec["containers"]
+        more = EVERYTHING["capture"]["envFrom"] if role == "capture" else []
+        assert container["envFrom"] == PLACEMENT["envFrom"] + more
+        # The scheduler keeps pods with the same host port apart.
+        assert container["ports"][0].get("hostPort") == (None if role == "router" else 8000)
+    assert [role_of(one) for one in namespace.get("networkpolicies")] == ["router"]
+    pod = pods["decode"]
+    assert pod["spec"]["dnsPolicy"] == "ClusterFirstWithHostNet"
     [engine] = pod["spec"]["containers"]
     assert engine["resources"]["limits"] == {"nvidia.com/gpu": "2", "rdma/ib": "1"}
     assert engine["securityContext"]["capabilities"] == {"add": ["IPC_LOCK"], "drop": ["ALL"]}
     assert pod["metadata"]["annotations"]["note"] == PLACEMENT["podAnnotations"]["note"]
     assert pod["spec"]["nodeSelector"] == PLACEMENT["nodeSelector"]
     assert not namespace.get("secrets", "--field-selector", "type=Opaque")
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_what_other_controllers_would_make_is_accepted(namespace, kind):
+    namespace.install("a" * 53, engineKind=kind, **OPERATED)
+    made = []
+    for one in namespace.get("leaderworkersets,scaledobjects"):
+        name, spec = one["metadata"]["name"], one["spec"]
+        if one["kind"] == "LeaderWorkerSet":
+            assert name not in [one["metadata"]["name"] for one in namespace.get("services")]
+            for node in ("leader", "worker"):
+                template = spec["leaderWorkerTemplate"][f"{node}Template"]
+                template["metadata"]["labels"]["controller-revision-hash"] = (
+                    f"{name}-999-{'0' * 10}"
+                )
+                head = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": node}}
+                made.append(head | {"template": template})
+        else:
+            config = spec["advanced"]["horizontalPodAutoscalerConfig"]
+            head = {"apiVersion": "autoscaling/v2", "kind": "HorizontalPodAutoscaler"}
+            scaler = {"scaleTargetRef": spec["scaleTargetRef"], "behavior": config.get("behavior")}
+            scaler |= {
+                "minReplicas": spec["minReplicaCount"],
+                "maxReplicas": spec["maxReplicaCount"],
+            }
+            made.append(head | {"metadata": {"name": config["name"]}, "spec": scaler})
+            url = OPERATED["monitoring"]["prometheus"]["url"]
+            assert {trigger["metadata"]["serverAddress"] for trigger in spec["triggers"]} == {url}
+    assert len(made) == 5
+    namespace.validate(*made)
+    assert len(namespace.get("podmonitors,prometheusrules", "--selector=release=prometheus")) == 4
+
+
+def test_an_upgrade_keeps_the_autoscalers_number(namespace):
+    values = MONITORED | {"decode": {"autoscaling": {"enabled": True}}}
+    namespace.install(**values)
+    namespace.run("kubectl", "scale", "deployment/llm-kvferry-decode", "--replicas=3")
+    namespace.install(engine={"args": ["--seed=1"]}, **values)
+    assert namespace.get("deployment", "llm-kvferry-decode")["spec"]["replicas"] == 3
 
 
 def test_the_server_would_refuse_a_bad_object(namespace):
@@ -129,6 +218,7 @@ def test_the_server_would_refuse_a_bad_object(namespace):
 def test_the_values_in_the_docs_install_and_uninstall(namespace):
     for text in re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text()):
         namespace.install(**yaml.safe_load(text))
-    assert len(namespace.get("deployments")) == 3
+    assert namespace.get("deployments")
     namespace.run("helm", "uninstall", "llm")
-    assert not namespace.get("deployments,services,secrets,networkpolicies,poddisruptionbudgets")
+    kinds = ("deployments", "services", "secrets", "networkpolicies", "poddisruptionbudgets")
+    assert not namespace.get(",".join((*kinds, *CUSTOM_KINDS)))
