@@ -60,7 +60,7 @@ class Cluster:
         self._started += 1
         host = f"127.0.0.{self._started}"
         (folder := self.home / host).mkdir()
-        words = ["start", "--block", f"--node-ip-address={host}", *flags, *_SMALL, *_ANY_PORTS]
+        words = ["start", "--block", f"--node-ip-address={host}", *_SMALL, *_ANY_PORTS, *flags]
         node = Command(words, folder, self.env | {_NOT_ONLY_LOOPBACK: "1"}, _RAY)
         self.nodes[host] = self._stack.enter_context(node)
         node.wait_for("Ray runtime started", 120)

@@ -111,11 +111,19 @@ def test_a_shortage_counts_whole_bundles_on_each_node():
 
 def test_a_request_has_the_engines_settings_but_not_this_hosts():
     sent = {"KVFERRY_SECRET": "sesame", "VLLM_LOGGING_LEVEL": "DEBUG", "HF_TOKEN": "sesame"}
+    sent |= dict.fromkeys(["NCCL_DEBUG", "UCX_MEMTYPE_CACHE", "UCX_NET_DEVICES", "HF_ENDPOINT"], "")
     kept = dict.fromkeys(["PATH", "VLLM_HOST_IP", "KVFERRY_CACHE_DIR", "HF_TOKEN_PATH"], "here")
+    kept |= dict.fromkeys(["HF_HOME", "HF_HUB_CACHE", "NCCL_TOPO_FILE", "NCCL_HOSTID"], "here")
     options = UpOptions(prefill=2, decode=3, engine_flags=["--api-key=sesame"])
     request = resources.make_request(options, "decode", sent | kept, {"CPU": 1})
     assert request.env == sent and "sesame" not in repr(request)
     assert request.options.counts == {"prefill": 0, "decode": 1, "capture": 0}
+
+
+def test_a_node_keeps_the_names_of_its_network_devices():
+    own = {"NCCL_SOCKET_IFNAME": "eth1", "NCCL_DEBUG": "WARN"}
+    sent = {"NCCL_SOCKET_IFNAME": "eth0", "NCCL_DEBUG": "INFO", "UCX_NET_DEVICES": "mlx5_0:1"}
+    assert resources.node_environment(own, sent) == sent | {"NCCL_SOCKET_IFNAME": "eth1"}
 
 
 @pytest.fixture
@@ -125,20 +133,20 @@ def node_plan(monkeypatch):
     def inspect(env):
         return Machine(64, tuple(filter(None, env["CUDA_VISIBLE_DEVICES"].split(","))))
 
-    def plan(bundle, shown):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", shown)
+    def plan(bundle, gpus):
         request = resources.make_request(options, "decode", {"KVFERRY_SECRET": "sesame"}, bundle)
-        return plan_on_node(request, NODE)
+        return plan_on_node(request, NODE, gpus)
 
     options = UpOptions(engine_flags=["-tp", "2"])
     monkeypatch.setitem(ENGINES, "vllm", ENGINES["vllm"]._replace(inspect_machine=inspect))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,4,6")
     monkeypatch.setenv("OMP_NUM_THREADS", "8")
     monkeypatch.delenv("VLLM_CPU_OMP_THREADS_BIND", raising=False)
     return plan
 
 
 def test_an_engine_listens_on_its_node_and_keeps_to_its_cores(node_plan):
-    plan = node_plan({"CPU": 8}, shown="0,1")
+    plan = node_plan({"CPU": 8}, gpus=[])
     command = plan.command(8100)
     settings = json.loads(command[command.index("--kv-transfer-config") + 1])
     assert command[command.index("--host") + 1] == NODE
@@ -148,6 +156,6 @@ def test_an_engine_listens_on_its_node_and_keeps_to_its_cores(node_plan):
 
 
 def test_an_engine_gets_the_gpus_that_ray_gave_its_actor(node_plan):
-    assert node_plan({"GPU": 2}, shown="4,6").env["CUDA_VISIBLE_DEVICES"] == "4,6"
+    assert node_plan({"GPU": 2}, gpus=[4, 6]).env["CUDA_VISIBLE_DEVICES"] == "4,6"
     with pytest.raises(ConfigError, match="cannot use the GPUs"):
-        node_plan({"GPU": 2}, shown="")
+        node_plan({"GPU": 2}, gpus=[])

@@ -1,11 +1,24 @@
 """`kvferry up --ray` on real Ray, over engines that start at once. See `test_isolated.py`."""
 
+import os
 import signal
 import socket
+import sys
+import uuid
+from contextlib import ExitStack
 
+import httpx
 import pytest
 
-from tests.launch.ray.cluster import ADDRESS, Cluster, count_tries_to_leave, ready_hosts, url_of
+from tests.launch.command import Command
+from tests.launch.ray.cluster import (
+    ADDRESS,
+    HEAD,
+    Cluster,
+    count_tries_to_leave,
+    ready_hosts,
+    url_of,
+)
 from tests.support.waiting import wait_until
 
 
@@ -139,3 +152,83 @@ def test_a_custom_resource_chooses_nodes_and_keeps_engines_apart(cluster, serve)
     stop(command)
     for host in added:
         cluster.remove(host)
+
+
+def test_engines_get_their_own_gpus_and_our_variables(cluster, up, tmp_path, monkeypatch):
+    (gpu_build := tmp_path / "vllm-1.dist-info").mkdir()
+    (gpu_build / "METADATA").write_text("Name: vllm\nVersion: 1\n")
+    node = {"CUDA_VISIBLE_DEVICES": "4,6", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+    node["PYTHONPATH"] = f"{tmp_path}{os.pathsep}{cluster.env['PYTHONPATH']}"
+    ours = cluster.env | {"NCCL_DEBUG": "INFO", "HF_TOKEN": "sesame", "HF_HOME": "/here"}
+    ours["VLLM_TARGET_DEVICE"] = "cuda"
+    monkeypatch.setattr(cluster, "env", cluster.env | node)
+    [host] = cluster.add_nodes(1, ["--num-cpus=2", "--num-gpus=2"])
+    command = up("--ray", '--ray-bundle={"GPU": 1}', env=ours)
+    command.wait_serving(60)
+    envs = [cluster.nodes[host].server_of(one["url"]).environ() for one in command.engines()]
+    assert sorted(env["CUDA_VISIBLE_DEVICES"] for env in envs) == ["4", "6"]
+    for env in envs:
+        assert (env["NCCL_DEBUG"], env["HF_TOKEN"]) == ("INFO", "sesame")
+        assert env.get("HF_HOME") != "/here"
+    stop(command)
+    cluster.remove(host)
+    assert_not_logged("sesame", cluster.home, tmp_path)
+
+
+def assert_not_logged(secret, *folders):
+    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    assert files and not [path for path in files if secret.encode() in path.read_bytes()]
+
+
+@pytest.fixture
+def detached(cluster, tmp_path):
+    """Runs `python -m kvferry.launch.ray` to its end."""
+
+    def detached(*words, status=0):
+        (folder := tmp_path / uuid.uuid4().hex).mkdir()
+        env = cluster.env | {"KVFERRY_SECRET": "open-sesame"}
+        program = (sys.executable, "-m", "kvferry.launch.ray")
+        command = stack.enter_context(Command(words, folder, env, program))
+        assert command.wait_exit(120) == status and "Traceback" not in command.output, (
+            command.output
+        )
+        assert command.family() == []
+        return command
+
+    with ExitStack() as stack:
+        yield detached
+    assert count_tries_to_leave() == 0
+
+
+def test_a_detached_fleet_outlives_its_command_and_every_node_but_the_head(
+    cluster, detached, tmp_path
+):
+    command = detached("start", "--port=0", f"--log-dir={tmp_path}/logs", "--", "--seed", "7")
+    command.wait_serving()
+    assert cluster.nodes[HEAD].server_of(command.url).cmdline()[-3:] == ["--", "--seed", "7"]
+    assert "is already running" in detached("start", status=1).output
+    assert "no fleet named 'other'" in detached("--name=other", "stop", status=1).output
+
+    for host in list(cluster.nodes)[1:]:
+        cluster.remove(host)
+    added = set(cluster.add_nodes(2))
+    wait_until(lambda: set().union(*ready_hosts(command).values()) == added, "new engines", 120)
+    body = {"model": "fake", "prompt": "a"}
+    httpx.post(f"{command.url}/v1/completions", json=body, trust_env=False).raise_for_status()
+    assert "decode-0 was lost" in detached("logs").output
+
+    assert "Stopping once requests in flight end" in detached("stop").output
+    assert "got SIGTERM" in (tmp_path / "logs/decode-0.log").read_text()
+    assert cluster.engine_processes() == []
+    assert_not_logged("open-sesame", cluster.home, tmp_path)
+
+
+def test_a_detached_fleet_that_has_ended_says_why_and_frees_its_name(cluster, detached):
+    assert "No such option" in detached("start", "--nonsense", status=1).output
+    command = detached("start", "--port=0")
+    command.wait_serving()
+    cluster.nodes[HEAD].server_of(command.url).kill()
+    wait_until(lambda: not cluster.engine_processes(), "the engines to end", 120)
+    assert "killed by SIGKILL" in detached("logs", status=1).output
+    detached("start", "--port=0")
+    detached("stop")

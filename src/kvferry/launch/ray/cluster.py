@@ -1,6 +1,6 @@
 """The connection to Ray, and the placement groups and actors that `up` holds there.
 
-Nothing is detached, so Ray ends the actors and frees their bundles even if `up` is killed.
+None of them is detached, so Ray ends the actors and frees their bundles even if `up` is killed.
 """
 
 import importlib.util
@@ -39,25 +39,18 @@ class RayDeployment:
         self._options, self._settings, self._env = options, settings, env
         self._given = resources.read_bundle(settings.bundle)
         self.plans = ENGINES[options.engine].plan_engines(options, Machine(cores=1), {})
-        self._address = _choose_address(settings.address, env)
+        self._address = choose_address(settings.address, env)
         self.hardware, self.on_gpus = "a Ray cluster", False
-        if importlib.util.find_spec("ray") is None:
-            raise ConfigError(
-                f"Ray is not installed for {sys.executable}. "
-                "Install the cluster's version in this environment: `pip install ray==VERSION`."
-            )
+        require_ray()
 
     @contextmanager
     def launchers(self, display: Display) -> Iterator[tuple[Pool, Sequence[EngineLauncher]]]:
         """The router's pool of engines, and for each plan a launcher that keeps it up to date."""
-        # Ray reads this on import. By default it asks a head that has gone for minutes.
-        os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")
-        import ray
+        with connected(self._address):
+            import ray
 
-        from kvferry.launch.ray.process import RayLauncher
+            from kvferry.launch.ray.process import RayLauncher
 
-        _connect(self._address)
-        try:
             on_gpus = "GPU" in ray.cluster_resources() and not is_cpu_build(self._env)
             bundle = resources.choose_bundle(self.plans[0].ranks, self._given, on_gpus)
             self.hardware = f"a Ray cluster, each with {resources.describe(bundle)}"
@@ -69,8 +62,6 @@ class RayDeployment:
                     RayLauncher(plan, request, _make_actor(group, bundle), pool, display)
                 )
             yield pool, launchers
-        finally:
-            ray.shutdown()
 
     def _reserve(self, bundle: resources.Bundle, display: Display) -> list[Any]:
         """A group for each engine. Ray moves the lost bundles of one group all or not at all."""
@@ -94,7 +85,15 @@ class RayDeployment:
         return groups
 
 
-def _choose_address(given: str, env: Mapping[str, str]) -> str:
+def require_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise ConfigError(
+            f"Ray is not installed for {sys.executable}. "
+            "Install the cluster's version in this environment: `pip install ray==VERSION`."
+        )
+
+
+def choose_address(given: str, env: Mapping[str, str]) -> str:
     address = env.get("RAY_ADDRESS") or given if given == "auto" else given
     if address != "auto" and _split_address(address) is None:
         raise ConfigError(
@@ -113,7 +112,10 @@ def _split_address(address: str) -> tuple[str, int] | None:
         return None
 
 
-def _connect(address: str) -> None:
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    # Ray reads this on import. By default it asks a head that has gone for minutes.
+    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")
     import ray
 
     try:
@@ -125,6 +127,10 @@ def _connect(address: str) -> None:
             f"cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. "
             "Run `up` on a machine that has joined it with `ray start`."
         ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 def _make_actor(group: Any, bundle: resources.Bundle) -> Any:

@@ -1,6 +1,7 @@
 """The resources that each engine reserves on Ray, and the settings sent to its node. No I/O."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -10,9 +11,14 @@ from kvferry.router import Role
 
 Bundle = dict[str, float]
 
-# The rest of an engine's environment is its node's: paths, devices and interfaces differ there.
-_FORWARDED_PREFIXES = ("KVFERRY_", "VLLM_", "SGLANG_", "HF_TOKEN", "HF_HUB_OFFLINE")
-_HOST_SUFFIXES = ("_HOST_IP", "_DIR", "_ROOT", "_PATH", "_THREADS_BIND")
+_FORWARDED_PREFIXES = ("KVFERRY_", "VLLM_", "SGLANG_", "NCCL_", "UCX_", "HF_")
+# This machine's paths, cores and identity. Only the Hub's `_CACHE` variables are all paths.
+_OF_THIS_HOST = re.compile(
+    r".*_(HOST_IP|DIR|ROOT|PATH|THREADS_BIND)"
+    r"|HF_(HOME|.*_CACHE)|(NCCL|UCX)_.*_FILE|NCCL_(HOME|HOSTID|COMM_ID)"
+)
+# Nodes usually name their network devices alike, but one that says otherwise knows best.
+_NAMES_DEVICES = re.compile(r"(NCCL|UCX)_.*(IFNAME|HCA|DEVICES|GID_INDEX)")
 _LEAST_AMOUNT, _MOST_AMOUNT = 1e-4, 1e14  # Ray counts ten-thousandths, in 64 bits.
 
 
@@ -32,14 +38,22 @@ def make_request(
     options: UpOptions, role: Role, env: Mapping[str, str], bundle: Bundle
 ) -> LaunchRequest:
     prefill, decode, capture = (int(role == one) for one in ("prefill", "decode", "capture"))
-    sent = {
+    options = replace(options, prefill=prefill, decode=decode, capture=capture)
+    return LaunchRequest(options, forwarded(env), bundle)
+
+
+def forwarded(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that another node is sent. They hold secrets."""
+    return {
         name: value
         for name, value in env.items()
-        if name.startswith(_FORWARDED_PREFIXES) and not name.endswith(_HOST_SUFFIXES)
+        if name.startswith(_FORWARDED_PREFIXES) and not _OF_THIS_HOST.fullmatch(name)
     }
-    return LaunchRequest(
-        replace(options, prefill=prefill, decode=decode, capture=capture), sent, bundle
-    )
+
+
+def node_environment(own: Mapping[str, str], sent: Mapping[str, str]) -> dict[str, str]:
+    devices = {name: value for name, value in own.items() if _NAMES_DEVICES.fullmatch(name)}
+    return {**own, **sent, **devices}
 
 
 def read_bundle(text: str) -> Bundle:
