@@ -120,7 +120,12 @@ def _define_custom_kinds(kubeconfig):
         head = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
         definitions += json.dumps(head | {"metadata": {"name": f"{plural}.{group}"}, "spec": spec})
     run("kubectl", "create", "-f-", stdin=definitions, kubeconfig=kubeconfig)
-    run("kubectl", "wait", "--for=condition=Established", "crd", "--all", kubeconfig=kubeconfig)
+
+    def served():  # `kubectl wait` fails on a definition that has no status yet.
+        with suppress(Failed):
+            return run("kubectl", "get", ",".join(CUSTOM_KINDS), "-ojson", kubeconfig=kubeconfig)
+
+    wait_until(served, "the custom kinds", 60, 0.2)
 
 
 def _write_credentials(folder, port):

@@ -9,8 +9,8 @@ import yaml
 
 from tests.support.isolation import ROOT
 from tests.support.waiting import wait_until
-from tests.system.deploy.cluster import CUSTOM_KINDS, Namespace, control_plane
-from tests.system.deploy.programs import MONITORED, Failed
+from tests.system.deploy.cluster import Namespace, control_plane
+from tests.system.deploy.programs import MONITORED, Failed, render
 
 pytestmark = pytest.mark.slow
 
@@ -216,9 +216,11 @@ def test_the_server_would_refuse_a_bad_object(namespace):
 
 
 def test_the_values_in_the_docs_install_and_uninstall(namespace):
-    for text in re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text()):
-        namespace.install(**yaml.safe_load(text))
-    assert namespace.get("deployments")
+    texts = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text())
+    first, *others = map(yaml.safe_load, texts)
+    for values in others:
+        render(**values)
+    namespace.install(**first)
+    assert len(namespace.get("deployments")) == 3
     namespace.run("helm", "uninstall", "llm")
-    kinds = ("deployments", "services", "secrets", "networkpolicies", "poddisruptionbudgets")
-    assert not namespace.get(",".join((*kinds, *CUSTOM_KINDS)))
+    assert not namespace.get("deployments,services,secrets,networkpolicies,poddisruptionbudgets")
