@@ -3,10 +3,8 @@
 `test_pods` runs this in a namespace. The tests go on from one another, as a rollout does.
 """
 
-import base64
 import json
 import os
-import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,56 +18,21 @@ from tests.launch.command import Command
 from tests.support.models import random_prompt
 from tests.support.waiting import wait_until
 from tests.system.deploy.dashboard import queries
-from tests.system.deploy.programs import container_of, find, render
+from tests.system.deploy.kubelet import Kubelet
+from tests.system.deploy.programs import find, render
 from tests.system.hosts.servers import TINY_FLAGS, Servers
 
 LONG_ANSWER = {"max_tokens": 300, "ignore_eos": True}
 PROMETHEUS = "127.0.0.1:9090"
 
 
-class Release:
+class Release(Kubelet):
     def __init__(self, servers, model):
-        self._servers = servers
-        self.objects = render(model=str(model), engine={"args": TINY_FLAGS})
-        self.prefill, self.decode, self.spare = map(self._start, ("prefill", "decode", "decode"))
+        super().__init__(servers, render(model=str(model), engine={"args": TINY_FLAGS}))
+        self.prefill, self.decode, self.spare = map(self.start, ("prefill", "decode", "decode"))
         self.plain = servers.plain_engine(model)
         self.list_engines(prefill=[self.prefill], decode=[self.decode])
-        self.router = self._start("router")
-
-    def list_engines(self, **engines):
-        """As the cluster's DNS does for a headless Service."""
-        names = {}
-        for role, listed in engines.items():
-            service = self.objects["Service", role]["metadata"]
-            name = f"{service['name']}.{service['namespace']}.svc.cluster.local."
-            names[name] = [engine.host.address for engine in listed]
-        self._servers.set_names(names)
-
-    def probe(self, role, pod, kind):
-        container = container_of(self.objects, role)
-        probe = container[f"{kind}Probe"]["httpGet"]
-        [port] = [
-            one["containerPort"] for one in container["ports"] if one["name"] == probe["port"]
-        ]
-        url = f"http://{pod.host.address}:{port}{probe['path']}"
-        return httpx.get(url, trust_env=False).is_success
-
-    def _start(self, role):
-        container, host = container_of(self.objects, role), self._servers.network.add_host()
-        env = {one["name"]: self._value(one, host) for one in container["env"]}
-        words = container["command"] + container["args"]
-        words = [re.sub(r"\$\((\w+)\)", lambda found: env[found[1]], word) for word in words]
-        env.pop("XDG_CACHE_HOME", None)  # A volume, which is not mounted here.
-        start = self._servers.router if role == "router" else self._servers.engine
-        return start(host, words, env)
-
-    def _value(self, variable, host):
-        match variable:
-            case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
-                return host.address
-            case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
-                return base64.b64decode(self.objects["Secret", name]["data"][key]).decode()
-        return variable["value"]
+        self.router = self.start("router")
 
 
 @pytest.fixture(scope="module")
