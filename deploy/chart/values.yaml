@@ -166,7 +166,8 @@ networkPolicy:
   # Who may read /metrics. An engine serves its whole API on that port.
   monitors: []
   # Ports are opened for this many ranks in each pod of an engine, or for its GPUs if it has more.
-  ranksPerPod: 16
+  # By default it is 16, or 100 for a pod that asks for no GPU.
+  # ranksPerPod: 16
 
 monitoring:
   # A PodMonitor for each role. It needs Prometheus Operator, and networkPolicy.monitors.

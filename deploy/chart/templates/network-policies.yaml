@@ -35,7 +35,8 @@ spec:
     {{- if eq $role "router" }}
     {{- $callers = concat $callers ($policy.clients | default list) }}
     {{- else }}
-    {{- $ranks := max ($policy.ranksPerPod | default 16) (include "kvferry.gpus" $own) | mul $own.nodes | min $ports.ranks }}
+    {{- $gpus := include "kvferry.gpus" $own | int }}
+    {{- $ranks := max ($policy.ranksPerPod | default (ternary 16 $ports.ranks (gt $gpus 0))) $gpus | mul $own.nodes | min $ports.ranks }}
     {{- $senders := include "kvferry.rankPorts" (dict "first" $ports.sender "count" $ranks) | indent 8 }}
     {{- $statuses := include "kvferry.rankPorts" (dict "first" $ports.status "count" $ranks) | indent 8 }}
     # The router also connects to the senders, to cancel offers.

@@ -165,6 +165,12 @@ def test_every_rank_has_its_ports():
         assert reached == [*range(7100, 7100 + ranks), *range(7200, 7200 + ranks)]
 
 
+def test_an_engine_with_no_count_of_gpus_has_the_ports_of_all_ranks():
+    objects = render(decode={"resources": {"limits": {"nvidia.com/gpu": 0}}})
+    router = labels_of(objects, "router")
+    assert [admits(objects, router, role, 7199) for role in ("prefill", "decode")] == [False, True]
+
+
 def test_a_router_sees_no_gpu():
     assert variables_of(render(), "router")["NVIDIA_VISIBLE_DEVICES"] == "void"
     objects = render(router={"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "none"}]})
