@@ -18,12 +18,13 @@ from tests.system.hosts.servers import PORT, Servers
 
 FLAGS = [*DEFAULT_FLAGS[2:], "--served-model-name", "tiny"]  # Without --host.
 ENV = SGLangZygote.env | {"GLOO_SOCKET_IFNAME": "eth0", "SGLANG_CPU_OMP_THREADS_BIND": "0|0"}
+OWN_SHM = "unshare", "--mount", "sh", "-c", 'mount -t tmpfs shm /dev/shm && exec "$@"', "sh"
 
 
 @pytest.fixture(scope="module")
 def release(models, tmp_path_factory):
     def start_engine(host, words, env):
-        program = (*host.enter, PYTHON.with_name(words[0]))
+        program = (*host.enter, *OWN_SHM, PYTHON.with_name(words[0]))
         folder = tmp_path_factory.mktemp("sglang")
         engine = servers.enter_context(Command(words[1:], folder, ENV | env, program))
         engine.host, engine.url = host, f"http://{host.address}:{PORT}"
