@@ -102,6 +102,11 @@ class Handoff(abc.ABC):
             self.entry.leave(first)
         self._stop()
 
+    def fail_with_other_ranks(self) -> bool:
+        """SGLang has found a failure on some rank. Returns whether this one had none of its own."""
+        self.fail(others := TransferError(Failure.OTHER, "another rank's transfer failed"))
+        return self.error is others
+
     def close(self) -> None:
         """Returns when SGLang may free the pages. Only a pull that is not quiet can take long."""
         if self.is_closed:

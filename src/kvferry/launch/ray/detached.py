@@ -34,10 +34,8 @@ class UpActor:
     async def start(self, words: Sequence[str], sent: Mapping[str, str]) -> None:
         import ray
 
-        env = {
-            **os.environ,
-            **sent,
-        }  # `up` passes these on, so the head's own devices must not win.
+        # `up` passes these on, so the head's own devices must not win.
+        env = {**os.environ, **sent}
         env["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
         reaper = await asyncio.create_subprocess_exec(
             *(*SHELL_WRAPPER, *REAPER_COMMAND, *_UP, *words),

@@ -46,7 +46,7 @@ class FirstStage:
 
     def lowest_poll(self, handoff: StageHandoff) -> int:
         _, later = self._open.get(handoff.id, (handoff, {}))
-        return min(handoff.poll(), *later.values()) if later else handoff.poll()
+        return min([handoff.poll(), *later.values()])
 
     def on_step(self) -> None:
         for handoff, _ in list(self._open.values()):

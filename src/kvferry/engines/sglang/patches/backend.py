@@ -70,12 +70,12 @@ class _SenderOrReceiver:
 
     def failure_exception(self) -> None:
         """SGLang calls this on every rank if one has failed."""
-        self.handoff.fail(others := TransferError(Failure.OTHER, "another rank's transfer failed"))
+        is_from_another_rank = self.handoff.fail_with_other_ranks()
         self._conclude()
         reason = f"kvferry {self.handoff.error}"
         if isinstance(self, KVSender) and self.failed_by_requested_abort():
             reason = utils.ABORT_REASON_REQUEST
-        raise KVTransferError(self.bootstrap_room, reason, self.handoff.error is others)
+        raise KVTransferError(self.bootstrap_room, reason, is_from_another_rank)
 
     def _conclude(self) -> None:
         self.handoff.close()

@@ -29,7 +29,7 @@ from kvferry.engines.sglang.patches.engine import (
 )
 from kvferry.engines.sglang.patches.requests import RECOMPUTED, handoff_request, recompute_body
 from kvferry.engines.sglang.plugin import PluginState
-from kvferry.errors import ConfigError, Failure, TransferError
+from kvferry.errors import ConfigError
 from kvferry.protocol.messages import Occupancy
 
 Call = Callable[..., Any]
@@ -99,7 +99,7 @@ def _ended_on_stage(plugin: PluginState, original: Call, scheduler: Any) -> dict
         if ended.get(entry.req.rid) and isinstance(entry.kv_receiver, KVReceiver)
     }
     for handoff in failed.values():
-        handoff.fail(TransferError(Failure.OTHER, "another rank's transfer failed"))
+        handoff.fail_with_other_ranks()
     flags = [int(handoff.is_quiet) for handoff in failed.values()]
     agreed = all_reduce_flags(flags, queue.gloo_group, ReduceOp.MIN)
     for (rid, handoff), is_quiet in zip(failed.items(), agreed, strict=True):
