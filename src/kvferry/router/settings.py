@@ -1,5 +1,6 @@
 """What an operator can set."""
 
+import math
 from dataclasses import dataclass, field
 
 from kvferry.errors import ConfigError
@@ -30,11 +31,20 @@ class Settings:
     tenants: tuple[Tenant, ...] = ()  # Further API keys.
     fetch: bool = True  # Engines may fetch cached prefixes from each other.
     local_prefill: bool = True  # A decode engine that lacks little of a prompt may compute that.
+    allowed_origins: tuple[str, ...] = ()  # Whose pages may call the router. "*" is any.
+    allowed_methods: tuple[str, ...] = ("*",)
+    allowed_headers: tuple[str, ...] = ("*",)
+    allow_credentials: bool = False
+    sse_keep_alive_interval_s: float = 0.0  # With 0, an idle stream gets no comments.
 
     def __post_init__(self) -> None:
         find_policy(self.policy)
         check_key("the API key", self.api_key)
         check_key("the engine key", self.engine_key)
+        for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
+            _check_names(name, getattr(self, name))
+        if not 0 <= self.sse_keep_alive_interval_s < math.inf:
+            raise ConfigError("--sse-keep-alive-interval must be 0, or a number of seconds")
         owners = {self.api_key: "the router's own API key"}
         for tenant in self.tenants:
             if tenant.key is None:
@@ -42,3 +52,13 @@ class Settings:
             if tenant.key in owners:
                 raise ConfigError(f"the key of tenant {tenant.name!r} is {owners[tenant.key]}")
             owners[tenant.key] = f"also that of tenant {tenant.name!r}"
+
+
+def _check_names(setting: str, names: object) -> None:
+    """They go into headers. And a bare string would allow each of its substrings."""
+    is_list = isinstance(names, tuple | list) and all(
+        isinstance(one, str) and one.isascii() and one.isprintable() for one in names
+    )
+    if not is_list:
+        flag = setting.replace("_", "-")
+        raise ConfigError(f"--{flag} must be a list of ASCII strings, not {names!r}")
