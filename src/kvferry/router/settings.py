@@ -36,6 +36,7 @@ class Settings:
     allowed_headers: tuple[str, ...] = ("*",)
     allow_credentials: bool = False
     sse_keep_alive_interval_s: float = 0.0  # With 0, an idle stream gets no comments.
+    otlp_traces_endpoint: str | None = None  # With None, nothing is traced.
 
     def __post_init__(self) -> None:
         find_policy(self.policy)

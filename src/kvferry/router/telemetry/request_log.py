@@ -36,6 +36,10 @@ class RequestRecord:
     prefill_s: float | None = None
     decode_s: float | None = None  # To the first token of a stream, its pull included.
     first_token_s: float | None = None
+    completion_id: str | None = None
+    prompt_tokens: int | None = None  # The cached ones included.
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
 
 
 def log_requests_to(handler: logging.Handler) -> None:
