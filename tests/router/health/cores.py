@@ -32,7 +32,8 @@ class StubCore:
         self.running.set()
         self.keys = KeyTable()
         self.key_changes = self.keys.changes
-        self.port = StatusServer("127.0.0.1", 0, key, self._answer, prefixes=self)
+        self.dead_senders = ()
+        self.port = StatusServer("127.0.0.1", 0, key, self._answer, None, self._on_probe, self)
         stub.metrics = gauge(self.port.address)
 
     def say(self, **fields):
@@ -45,6 +46,9 @@ class StubCore:
     def close(self):
         self.running.set()
         self.port.close()
+
+    def _on_probe(self, _, request):
+        self.dead_senders = request.dead_senders
 
     def _answer(self):
         self.waiting = not self.running.is_set()

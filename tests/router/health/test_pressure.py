@@ -108,12 +108,15 @@ async def test_a_pair_that_cannot_reach_each_other_is_avoided_and_tried_again(ri
 
 
 async def test_decode_engines_are_told_of_dead_senders_until_they_wake(rig):
-    await rig.start()
-    prefill, news = await rig.heard_core(rig.prefill), rig.router._fleet._news
+    await rig.start(probing=Probing(0.01, 0.01, 0.05, core_interval_s=0.2, silence_s=0.4))
+    prefill, decode = await asyncio.gather(*map(rig.heard_core, (rig.prefill, rig.decode)))
     prefill.running.clear()
-    await until(lambda: news.dead_epochs() == (prefill.status.senders[0].epoch,))
+    await until(lambda: decode.dead_senders == (prefill.status.senders[0].epoch,))
+    believed_dead = {}
+    rig.engine.watchers.add(lambda: believed_dead.setdefault(rig.engine.state, decode.dead_senders))
     prefill.running.set()
-    await until(lambda: not news.dead_epochs())
+    await until(lambda: rig.engine.state == "ready")
+    assert believed_dead["ready"] == ()  # Or its first handoff would fail.
 
 
 async def test_an_engine_that_says_it_is_stopping_is_not_blamed(rig):

@@ -46,9 +46,15 @@ class CoreNews:
     on_keys: Callable[[PrefixCache, KeyChanges], None] = lambda *_: None
     on_sent_keys: Callable[[Rank, KeyChanges], None] = lambda *_: None
     dead_senders: dict["CoreMonitor", list[str]] = field(default_factory=dict)  # Their epochs.
+    told: dict["CoreMonitor", set[str]] = field(default_factory=dict)  # The epochs that each holds.
 
     def dead_epochs(self) -> tuple[str, ...]:
         return tuple(islice(chain(*reversed(self.dead_senders.values())), MAX_DEAD_SENDERS))
+
+    def is_believed_dead(self, status: EngineStatus) -> bool:
+        """Whether a core would still fail its pulls from this one."""
+        epochs = {sender.epoch for sender in status.senders}
+        return any(not epochs.isdisjoint(told) for told in self.told.values())
 
 
 class CoreMonitor:
@@ -115,6 +121,7 @@ class CoreMonitor:
             self._client.close()
             self._drop_cache()
             self._news.dead_senders.pop(self, None)
+            self._news.told.pop(self, None)
             self._report_load(None)
 
     async def _check(self) -> float:
@@ -147,6 +154,8 @@ class CoreMonitor:
         elif status.quarantine_full:
             self.problem = "its quarantine is full"
             self._engine.mark_down(self.problem)
+        elif self.problem and self._news.is_believed_dead(status):
+            return self._probing.down_interval_s  # It stays down until their next probes.
         else:
             self.problem = None
         if self._engine.health.drain == "draining":  # An operator waits for it.
@@ -173,22 +182,26 @@ class CoreMonitor:
             await asyncio.sleep(self._probing.down_interval_s)
 
     async def _ask(self) -> EngineStatus:
-        engine = self._engine
+        engine, told = self._engine, self._news.told
         self._find_rank()
+        dead = self._news.dead_epochs()
+        told.setdefault(self, set()).update(dead)  # Until it answers, it may hold either list.
         try:
             status = await self._client.ask(
-                self._news.dead_epochs(),
+                dead,
                 self._cache.version if self._cache else 0,
                 engine.orders,
                 engine.draining and engine.has_work,
                 self._take_untold_keys(),
             )
         except BaseException:
+            told.pop(self, None)
             self._drop_cache()
             self.answers = False
             self._engine.update(status=None)
             self._report_load(None)
             raise
+        told[self] = set(dead)
         self.answers, layouts = True, status.layouts or self._engine.info.layouts
         self._engine.update(status=status if self.is_only_core else None, layouts=layouts)
         self._report_load(status.occupancy)
