@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 
@@ -23,6 +24,14 @@ def run(*words):
     ):
         main(list(map(str, words)))
     return stop.value.code, output.getvalue()
+
+
+def options_of_up(*words):
+    """What `kvferry up` would start."""
+    with mock.patch("kvferry.launch.up", return_value=0) as up:
+        code, output = run("up", *words)
+    assert code == 0, output
+    return up.call_args.args[0]
 
 
 @dataclass

@@ -61,10 +61,21 @@ def test_capture_engines_serve_a_trainer_that_has_only_the_url(up, models):
 
 
 @pytest.mark.long
-def test_tensor_parallel_engines_hand_off_and_do_not_outlive_a_sigkill(up, models):
-    command = up(models.llama(), "--", "-tp", "2")
-    command.wait_serving(timeout_s=280)
+@pytest.mark.timeout(1200)
+def test_roles_of_different_tp_hand_off_keep_their_flags_and_do_not_outlive_a_sigkill(up, models):
+    def count_ranks(engine):
+        server = command.server_of(engine["url"])
+        return sum("Worker" in " ".join(one.cmdline()) for one in server.children(recursive=True))
+
+    command = up(models.llama(), "--decode-flags", "-tp 4", "--", "-tp", "2")
+    command.wait_serving(timeout_s=600)
+    assert list(map(count_ranks, command.engines())) == [2, 4]
     assert_hands_off(command, seed=2)
+
+    command.server_of(command.engines()[1]["url"]).kill()
+    command.wait_for(r"(?s)decode-0 was killed by SIGKILL.*decode-0 is ready", timeout_s=500)
+    assert list(map(count_ranks, command.engines())) == [2, 4]
+    assert_hands_off(command, seed=3)
     command.process.kill()
     command.wait_exit()
     wait_until(lambda: not command.family(), "every process to end")

@@ -15,8 +15,8 @@ from kvferry.engines.vllm.settings import VllmSettings
 ROOT = Path(__file__).parents[2]
 COMMANDS = typer.main.get_command(app).commands
 PAGES = {
-    "up": ["quickstart", "deployment"],
-    "router": ["router"],
+    "up": ["quickstart", "deployment", "router", "operating"],
+    "router": ["router", "operating"],
     "status": ["operating"],
     "drain": ["operating"],
     "role": ["operating"],

@@ -10,14 +10,11 @@ HOST = "127.0.0.1"
 PORT = 8000
 ROUTER_URL = f"http://{HOST}:{PORT}"
 
-Host = Annotated[str, typer.Option(help="The address that the router listens on.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="The router's port; 0 picks a free one.")]
 RouterUrl = Annotated[str, typer.Option("--url", help="The router's URL.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="KVFERRY_API_KEY", help="The router's API key.")]
 EngineKey = Annotated[
     str | None, typer.Option(envvar="KVFERRY_ENGINE_KEY", help="The engines' own --api-key.")
 ]
-Resume = Annotated[bool, typer.Option(help="Resume an interrupted stream on another engine.")]
 
 
 def checked_url(url: str, flag: str) -> str:

@@ -1,18 +1,27 @@
 """`kvferry up`: its options and their validation."""
 
 import logging
+import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kvferry import launch
-from kvferry.cli.options import HOST, PORT, Host, Port, Resume
+from kvferry.cli.router_flags import RouterFlags, with_router_flags
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
-from kvferry.router.workers import MAX_WORKERS
+from kvferry.launch.engines.base import flags_by_role
+from kvferry.router import Role
 from kvferry.transport import TRANSPORT_CHOICES, read_choice
+
+# Engines have these flags too. The router takes their value, unless it is given its own.
+_FROM_ENGINES = (
+    *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"),
+    *("sse_keep_alive_interval", "otlp_traces_endpoint"),
+)
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model, or a directory.")]
 Prefill = Annotated[
@@ -72,61 +81,96 @@ RayWait = Annotated[
         min=1, max=86400, help="Seconds to wait for Ray to place the engines.  [default: 30]"
     ),
 ]
-RouterWorkers = Annotated[
-    int,
-    typer.Option(min=1, max=MAX_WORKERS, help="The processes in which the router serves clients."),
+RoleFlags = Annotated[
+    list[str] | None,
+    typer.Option(metavar="'FLAGS'", help="Engine flags for this role only, in quotes."),
 ]
 
 
+@with_router_flags
 def up(
     context: typer.Context,
     model: Model = launch.DEFAULT_MODEL,
     prefill: Prefill = None,
     decode: Decode = None,
     capture: Capture = 0,
+    prefill_flags: RoleFlags = None,
+    decode_flags: RoleFlags = None,
+    capture_flags: RoleFlags = None,
     layers: Layers = None,
     engine: Engine = "vllm",
-    host: Host = HOST,
-    port: Port = PORT,
     transport: Transport = "auto",
     trusted_network: TrustedNetwork = False,
     log_dir: LogDir = None,
     demo: Demo = False,
-    resume: Resume = True,
     ray: Ray = None,
     ray_bundle: RayBundle = None,
     ray_wait: RayWait = None,
-    router_workers: RouterWorkers = 1,
+    *,
+    flags: RouterFlags,
 ) -> None:
     """Start prefill and decode engines, and a router in front of them.
 
     The engines run on this machine, or with --ray on a Ray cluster. They are restarted if they
     fail. Flags after `--` go to every engine and override the defaults:
 
-    kvferry up Qwen/Qwen3-0.6B --decode 2 -- --max-model-len 4096
+    kvferry up Qwen/Qwen3-0.6B --decode 2 --decode-flags '-tp 2' -- --max-model-len 4096
     """
     serves = bool(prefill or decode or not capture)
     options = launch.UpOptions(
         model,
         prefill or int(serves),
         decode or int(serves),
-        host,
-        port,
+        flags.host,
+        flags.port,
         transport,
         log_dir,
         demo,
         context.obj,
-        resume=resume,
+        resume=flags.resume,
         capture=capture,
         layers=layers,
         engine=engine,
         trusted_network=trusted_network,
         ray=_ray_options(ray, ray_bundle, ray_wait),
-        router_workers=router_workers,
+        router_workers=flags.workers,
+        role_flags=_split(
+            {"prefill": prefill_flags, "decode": decode_flags, "capture": capture_flags}
+        ),
+        otlp_traces_endpoint=flags.otlp_traces_endpoint,
     )
-    _check(options)
+    _check(options, flags)
+    options = replace(options, router=_with_engines_values(flags, options, context).options())
     logging.basicConfig(level=logging.WARNING, format="router: %(message)s")
     raise typer.Exit(launch.up(options, Display(sys.stdout)))
+
+
+def _split(given: dict[Role, list[str] | None]) -> dict[Role, list[str]]:
+    words: dict[Role, list[str]] = {}
+    for role, texts in given.items():
+        try:
+            words[role] = [word for text in texts or () for word in shlex.split(text)]
+        except ValueError as error:
+            raise typer.BadParameter(str(error), param_hint=f"--{role}-flags") from None
+    return words
+
+
+def _with_engines_values(
+    flags: RouterFlags, options: launch.UpOptions, context: typer.Context
+) -> RouterFlags:
+    by_role = flags_by_role(options, launch.ENGINES[options.engine].read_flags)
+    words: dict[str, str] = {}
+    for name in _FROM_ENGINES:
+        flag, source = f"--{name.replace('_', '-')}", context.get_parameter_source(name)
+        if source is not None and source.name != "DEFAULT":
+            continue
+        for user in by_role.values():  # Decode's come after prefill's, and win.
+            if (value := user.value(flag)) is not None:
+                words[name] = f"{flag}={value}"
+            elif user.is_on(flag):
+                words[name] = flag
+    parsed = context.command.make_context("up", list(words.values())).params
+    return replace(flags, **{name: parsed[name] for name in words})
 
 
 def _ray_options(
@@ -140,7 +184,7 @@ def _ray_options(
     return None
 
 
-def _check(options: launch.UpOptions) -> None:
+def _check(options: launch.UpOptions, flags: RouterFlags) -> None:
     try:
         read_choice(options.transport)
     except ConfigError as error:
@@ -152,3 +196,8 @@ def _check(options: launch.UpOptions) -> None:
         raise typer.BadParameter("it needs --capture", param_hint="--layers")
     if options.demo and not options.prefill:
         raise typer.BadParameter("it needs prefill and decode engines", param_hint="--demo")
+    if options.demo and flags.tls_cert:
+        raise typer.BadParameter("it cannot be used with --tls-cert", param_hint="--demo")
+    for role, words in options.role_flags.items():
+        if words and not options.counts[role]:
+            raise typer.BadParameter(f"it needs --{role}", param_hint=f"--{role}-flags")

@@ -10,9 +10,9 @@ demo        sends one request and shows its handoff
 """
 
 from kvferry.launch.engines import ENGINES
-from kvferry.launch.options import DEFAULT_MODEL, RayOptions, UpOptions
+from kvferry.launch.options import DEFAULT_MODEL, RayOptions, RouterOptions, UpOptions
 from kvferry.launch.up import up
 
 Options = UpOptions  # Its released name.
 
-__all__ = ["DEFAULT_MODEL", "ENGINES", "Options", "RayOptions", "UpOptions", "up"]
+__all__ = ["DEFAULT_MODEL", "ENGINES", "Options", "RayOptions", "RouterOptions", "UpOptions", "up"]

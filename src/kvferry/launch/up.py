@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
@@ -20,17 +20,17 @@ from kvferry.errors import ConfigError
 from kvferry.launch.demo import run_demo
 from kvferry.launch.display import Display
 from kvferry.launch.engines import ENGINES
-from kvferry.launch.engines.flags import EngineFlags
+from kvferry.launch.engines.base import flags_by_role
 from kvferry.launch.engines.vllm import SHUTDOWN_TIMEOUT_S
 from kvferry.launch.options import UpOptions
 from kvferry.launch.process import LocalDeployment
 from kvferry.launch.ray.cluster import RayDeployment
 from kvferry.launch.supervisor import EngineFailed, Supervisor
-from kvferry.router import Router, Settings, listen, local_url, on_stop_signals, workers
+from kvferry.router import Router, listen, load_tls, on_stop_signals, workers
 from kvferry.router.telemetry.request_log import log_requests_to
 from kvferry.transfer import Canceller
 from kvferry.transfer.secret import VARIABLE as SECRET_VARIABLE
-from kvferry.transfer.secret import is_loopback, load_secret
+from kvferry.transfer.secret import is_loopback
 from kvferry.transport import unused_rdma
 
 _PROGRESS_S = 0.25
@@ -43,7 +43,7 @@ def up(options: UpOptions, display: Display) -> int:
 
     Bad options raise ConfigError before any engine starts.
     """
-    secret = _choose_secret(options)
+    secret, options = _choose_secret(options), _with_router_settings(options)
     env = {**os.environ, **({SECRET_VARIABLE: secret} if secret else {})}
     deployment = (
         RayDeployment(options, options.ray, env) if options.ray else LocalDeployment(options, env)
@@ -57,18 +57,7 @@ def up(options: UpOptions, display: Display) -> int:
             Supervisor(plan, log_dir, display, launcher=launcher)
             for plan, launcher in zip(deployment.plans, launchers, strict=True)
         ]
-        loaded = load_secret(secret)
-        # The router cannot use an SGLang engine without its key, and must then guard it itself.
-        key = EngineFlags(options.engine_flags).value("--api-key")
-        key = key if options.engine == "sglang" else None
-        settings = Settings(
-            secret=loaded.key,
-            loopback_only=loaded.loopback_only,
-            resume=options.resume,
-            api_key=key,
-            engine_key=key,
-        )
-        router = Router(pool, canceller.cancel, settings)
+        router = options.router.make_router(pool, canceller.cancel, secret)
         log_requests_to(stack.enter_context(closing(_request_log(log_dir))))
         fleet = " and ".join(f"{count} {role}" for role, count in options.counts.items() if count)
         display.say(f"Starting {fleet} engines for {options.model} on {deployment.hardware}.")
@@ -87,6 +76,31 @@ def _choose_secret(options: UpOptions) -> str | None:
     if options.ray or not is_loopback(options.host):
         raise ConfigError(f"trainers on other hosts need a secret: set {SECRET_VARIABLE}")
     return None
+
+
+def _engine_values(options: UpOptions, flag: str) -> list[str | None]:
+    """The flag's value for each role."""
+    by_role = flags_by_role(options, ENGINES[options.engine].read_flags)
+    return [flags.value(flag) for flags in by_role.values()]
+
+
+def _with_router_settings(options: UpOptions) -> UpOptions:
+    """Fit the router's settings to the engines."""
+    key, *others = set(_engine_values(options, "--api-key"))
+    if others:
+        raise ConfigError("all engines must have the same --api-key: give it after `--`")
+    if options.router.tls:
+        load_tls(*options.router.tls)
+    settings = options.router.settings
+    is_guarded = bool(settings.api_key or settings.tenants)
+    # Without a key of its own, the router passes each client's on to vLLM. It cannot use an SGLang
+    # engine in that way, and must then guard the engine's key itself.
+    if key and options.engine == "sglang" and not is_guarded:
+        settings, is_guarded = replace(settings, api_key=key), True
+    if is_guarded and settings.engine_key is None:
+        settings = replace(settings, engine_key=key)
+    settings = replace(settings, resume=settings.resume and options.resume)
+    return replace(options, router=replace(options.router, settings=settings))
 
 
 def _request_log(log_dir: Path) -> logging.Handler:
@@ -115,7 +129,6 @@ class _Run:
     display: Display
 
     def __post_init__(self) -> None:
-        self._flags = EngineFlags(self.options.engine_flags)
         self._tasks: list[asyncio.Task[None]] = []
         self._stop = asyncio.Event()
         self._given_up = 0
@@ -126,8 +139,10 @@ class _Run:
         # A client that waits for /health then gets a handoff with its first request.
         self.router.accepting = False
         try:
-            count = self.options.router_workers
-            async with workers.serving(self.router, self.listener, count, self._stop.set):
+            count, own = self.options.router_workers, self.options.router
+            async with workers.serving(
+                self.router, self.listener, count, self._stop.set, own.grace_s, own.tls
+            ):
                 starting = asyncio.create_task(self._start_engines())
                 starting.add_done_callback(self._on_task_done)
                 await self._stop.wait()
@@ -146,15 +161,21 @@ class _Run:
                 self._tasks[-1].add_done_callback(self._on_task_done)
             await self._show_progress(starting)
         self.router.accepting = True
-        url = local_url(self.listener)
+        url = self.options.router.url(self.listener)
         if self.options.demo:
             engines = self.router.pool.engines
             decode_urls = [e.url for e in engines if e.role == "decode"]
-            api_key = self._flags.value("--api-key") or os.environ.get("VLLM_API_KEY")
-            await run_demo(url, [e.url for e in engines], decode_urls, api_key, self.display)
+            await run_demo(url, [e.url for e in engines], decode_urls, self._key(), self.display)
         self.display.say(
             f"Serving at {url}/v1, with a status page at {url}/. Press Ctrl-C to stop."
         )
+
+    def _key(self) -> str | None:
+        """One with which a client is served."""
+        settings = self.options.router.settings
+        keys = [settings.api_key, *(tenant.key for tenant in settings.tenants)]
+        keys += [*_engine_values(self.options, "--api-key"), os.environ.get("VLLM_API_KEY")]
+        return next(filter(None, keys), None)
 
     async def _show_progress(self, supervisors: Sequence[Supervisor]) -> None:
         began_s = time.monotonic()
@@ -204,7 +225,8 @@ class _Run:
             supervisor.stop()
         timeout_s = SHUTDOWN_TIMEOUT_S
         with suppress(ValueError):
-            timeout_s = int(self._flags.value("--shutdown-timeout") or timeout_s)
+            given = _engine_values(self.options, "--shutdown-timeout")
+            timeout_s = max(int(one or SHUTDOWN_TIMEOUT_S) for one in given)
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=timeout_s + _EXIT_MARGIN_S)
 

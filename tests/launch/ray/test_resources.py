@@ -104,9 +104,11 @@ def test_ranks_are_counted_as_the_engine_does(engine, flags):
 
 def test_a_shortage_counts_whole_bundles_on_each_node():
     nodes = [{"CPU": 8, "GPU": 3}, {"CPU": 8, "GPU": 3}, {"CPU": 8}]
-    small = resources.explain_shortage({"CPU": 1, "GPU": 2}, 3, 2, nodes)
+    small = resources.explain_shortage([{"CPU": 1, "GPU": 2}] * 3, 2, nodes)
     assert "has 24 CPU and 6 GPU in all" in small and "room for 2" in small
-    assert "Other work holds" in resources.explain_shortage({"CPU": 1, "GPU": 2}, 2, 1, nodes)
+    assert "Other work holds" in resources.explain_shortage([{"CPU": 1, "GPU": 2}] * 2, 1, nodes)
+    mixed = resources.explain_shortage([{"GPU": 1}, {"GPU": 1}, {"GPU": 4}], 2, nodes)
+    assert "2 with 1 GPU, and 1 with 4 GPU" in mixed and "room for 2" in mixed
 
 
 def test_a_request_has_the_engines_settings_but_not_this_hosts():

@@ -4,6 +4,6 @@ from kvferry.launch.engines import sglang, vllm
 from kvferry.launch.engines.base import EngineKind
 
 ENGINES = {
-    "vllm": EngineKind(vllm.inspect_machine, vllm.plan_engines, vllm.chosen_transport),
-    "sglang": EngineKind(sglang.inspect_machine, sglang.plan_engines, sglang.chosen_transport),
+    name: EngineKind(one.inspect_machine, one.plan_engines, one.chosen_transport, one.read_flags)
+    for name, one in (("vllm", vllm), ("sglang", sglang))
 }

@@ -24,7 +24,8 @@ RESERVED_FLAGS = {
     "--port": "each engine gets a free port; for the router's, put --port before `--`",
     "--host": "engines listen on loopback; for the router's address, put --host before `--`",
     "--model": "name the model before `--`",
-    "--config": "`up` must see the flags to fit its defaults to them, so list them after `--`",
+    "--config": "`up` must see the flags to fit its defaults to them, so list them after `--`, or "
+    "under `engine-flags` in the file of `up --config`",
     "--device-ids": "`up` divides the GPUs; choose them with CUDA_VISIBLE_DEVICES",
     "--uds": _LOOPBACK_HTTP,
     "--headless": _LOOPBACK_HTTP,
@@ -70,8 +71,16 @@ class EngineFlags:
         return [flag.name for flag in self._flags]
 
     def has(self, name: str) -> bool:
-        negated = f"--no-{name.removeprefix('--')}"
-        return any(flag.name in (name, negated) for flag in self._flags)
+        return any(name in (one, _plain(one)) for one in self.names)
+
+    def is_on(self, name: str) -> bool:
+        """Whether the last use of a switch, if there is one, turns it on."""
+        uses = (one for one in reversed(self.names) if _plain(one) == name)
+        return next(uses, None) == name
+
+    def also_in(self, other: "EngineFlags") -> list[str]:
+        """The words of those flags that `other` has too."""
+        return self.words(*(name for name in self.names if not other.has(_plain(name))))
 
     def missing(self, defaults: Mapping[str, str | None]) -> list[str]:
         """The words of the defaults that the user has not replaced."""
@@ -117,6 +126,10 @@ def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
         nested = isinstance(value, dict) and isinstance(result.get(key), dict)
         result[key] = merged(result[key], value) if nested else value
     return result
+
+
+def _plain(name: str) -> str:
+    return name.replace("--no-", "--", 1)
 
 
 def _read_flag(word: str, aliases: Mapping[str, str]) -> _Flag:

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import msgspec
@@ -14,7 +14,13 @@ import msgspec
 from kvferry.engines.sglang.settings import VARIABLE as SETTINGS_VARIABLE
 from kvferry.engines.sglang.settings import SglangSettings
 from kvferry.errors import ConfigError
-from kvferry.launch.engines.base import COMMON_ENV, EnginePlan, Placement, place_on_gpus
+from kvferry.launch.engines.base import (
+    COMMON_ENV,
+    EnginePlan,
+    Placement,
+    flags_by_role,
+    place_on_gpus,
+)
 from kvferry.launch.engines.flags import RESERVED_FLAGS, EngineFlags
 from kvferry.launch.machine import ENGINE_HOST, Machine, count_cores, find_gpus, package_version
 from kvferry.launch.options import UpOptions
@@ -116,22 +122,37 @@ def chosen_transport(options: UpOptions, env: Mapping[str, str]) -> tuple[str, b
 def plan_engines(options: UpOptions, machine: Machine, env: Mapping[str, str]) -> list[EnginePlan]:
     if options.capture:
         raise ConfigError("--capture needs vLLM: SGLang engines cannot capture hidden states")
-    user = read_flags(options.engine_flags)
-    engines = options.engine_roles
-    # DP attention, context and expert parallelism divide the TP group, and so add no ranks.
-    ranks = user.count("--tp-size") * user.count("--pp-size") * user.count("--dp-size")
+    engines, users = options.engine_roles, _flags_by_role(options)
+    ranks = [_count_ranks(users[role]) for role in engines.values()]
     if machine.gpus:
-        placements = place_on_gpus(len(engines), machine.gpus, ranks, {**_ENV, **env}, _share_gpu)
+        placements = place_on_gpus(ranks, machine.gpus, {**_ENV, **env}, _share_gpu)
     else:
-        threads = max(1, machine.cores // (len(engines) * ranks))
-        placements = [_place_on_cpu(index, ranks, threads, env) for index in range(len(engines))]
+        threads = max(1, machine.cores // sum(ranks))
+        placements = [
+            _place_on_cpu(sum(ranks[:index]), count, threads, env)
+            for index, count in enumerate(ranks)
+        ]
     settings = json.dumps({"host": machine.host} | _settings(options, env))
     plans: list[EnginePlan] = []
-    for (name, role), placed in zip(engines.items(), placements, strict=True):
-        flags = _flags(options, role, placed, user)
+    for (name, role), placed, count in zip(engines.items(), placements, ranks, strict=True):
+        flags = _flags(options, role, placed, users[role])
         variables = placed.env | {SETTINGS_VARIABLE: settings}
-        plans.append(SglangPlan(name, role, flags, variables, placed.wave, machine.host, ranks))
+        plans.append(SglangPlan(name, role, flags, variables, placed.wave, machine.host, count))
     return plans
+
+
+def _flags_by_role(options: UpOptions) -> dict[Role, EngineFlags]:
+    """Of the flags for all engines, a role does not get those that only the other can use."""
+    shared, users = read_flags(options.engine_flags), {}
+    for role in set(options.engine_roles.values()):
+        words = shared.words(*(flag for flag, owner in _ONLY_FOR.items() if owner != role))
+        users[role] = flags_by_role(replace(options, engine_flags=words), read_flags)[role]
+    return users
+
+
+def _count_ranks(user: EngineFlags) -> int:
+    # DP attention, context and expert parallelism divide the TP group, and so add no ranks.
+    return user.count("--tp-size") * user.count("--pp-size") * user.count("--dp-size")
 
 
 def _flags(options: UpOptions, role: Role, placement: Placement, user: EngineFlags) -> list[str]:
@@ -139,9 +160,10 @@ def _flags(options: UpOptions, role: Role, placement: Placement, user: EngineFla
     defaults.update(placement.defaults)
     if role == "decode" and placement.defaults is _ON_CPU:
         defaults.update(_DECODE_ON_CPU)
-    for_others = (flag for flag, owner in _ONLY_FOR.items() if owner != role)
+    if endpoint := options.otlp_traces_endpoint:
+        defaults.update({"--enable-trace": None, "--otlp-traces-endpoint": endpoint})
     # The user's come later, so that they also win in a spelling that `has` does not know.
-    return [*_QUIET, *user.missing(defaults), *user.words(*for_others)]
+    return [*_QUIET, *user.missing(defaults), *user.words()]
 
 
 def _settings(options: UpOptions, env: Mapping[str, str]) -> dict[str, Any]:
@@ -150,19 +172,18 @@ def _settings(options: UpOptions, env: Mapping[str, str]) -> dict[str, Any]:
     return {"transport": options.transport, **trust, **read_settings(env)}
 
 
-def _place_on_cpu(index: int, ranks: int, threads: int, env: Mapping[str, str]) -> Placement:
+def _place_on_cpu(first_rank: int, ranks: int, threads: int, env: Mapping[str, str]) -> Placement:
     variables = {"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": str(threads)}
     variables["TORCHDYNAMO_DISABLE"] = "1"
     if ranks > 1:  # Unless it is given each rank's cores, SGLang wants a NUMA node for each.
         cores = itertools.cycle(map(str, sorted(os.sched_getaffinity(0))))
-        own = itertools.islice(cores, index * ranks * threads, None)
+        own = itertools.islice(cores, first_rank * threads, None)
         variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
             ",".join(itertools.islice(own, threads)) for _ in range(ranks)
         )
     return Placement(_ON_CPU, {**_ENV, **variables, **env})
 
 
-def _share_gpu(sharers: int, wave: int) -> dict[str, str]:
+def _share_gpu(part: float, taken: float) -> dict[str, str]:
     # SGLang takes its fraction of what is free, which is what earlier waves have left.
-    part = _GPU_FRACTION / sharers
-    return {_GPU_SHARE_FLAG: f"{part / (1 - wave * part):.3g}"}
+    return {_GPU_SHARE_FLAG: f"{_GPU_FRACTION * part / (1 - _GPU_FRACTION * taken):.3g}"}

@@ -52,25 +52,28 @@ class RayDeployment:
             from kvferry.launch.ray.process import RayLauncher
 
             on_gpus = "GPU" in ray.cluster_resources() and not is_cpu_build(self._env)
-            bundle = resources.choose_bundle(self.plans[0].ranks, self._given, on_gpus)
-            self.hardware = f"a Ray cluster, each with {resources.describe(bundle)}"
-            self.on_gpus = bool(bundle.get("GPU"))
-            pool, launchers = Pool(), []
-            for plan, group in zip(self.plans, self._reserve(bundle, display), strict=True):
+            bundles = [resources.choose_bundle(p.ranks, self._given, on_gpus) for p in self.plans]
+            self.hardware = f"a Ray cluster, {resources.describe_each(bundles)}"
+            self.on_gpus = any("GPU" in bundle for bundle in bundles)
+            pool, launchers, groups = Pool(), [], self._reserve(bundles, display)
+            for plan, bundle, group in zip(self.plans, bundles, groups, strict=True):
                 request = resources.make_request(self._options, plan.role, self._env, bundle)
                 launchers.append(
                     RayLauncher(plan, request, _make_actor(group, bundle), pool, display)
                 )
             yield pool, launchers
 
-    def _reserve(self, bundle: resources.Bundle, display: Display) -> list[Any]:
+    def _reserve(self, bundles: list[resources.Bundle], display: Display) -> list[Any]:
         """A group for each engine. Ray moves the lost bundles of one group all or not at all."""
         import ray
 
-        try:
-            groups = [ray.util.placement_group([bundle]) for _ in self.plans]
-        except (ValueError, ray.exceptions.RaySystemError) as error:
-            raise ConfigError(f"Ray refuses {resources.describe(bundle)}: {error}") from None
+        groups: list[Any] = [None] * len(bundles)
+        for at in resources.largest_first(bundles):
+            try:
+                groups[at] = ray.util.placement_group([bundles[at]])
+            except (ValueError, ray.exceptions.RaySystemError) as error:
+                wanted = resources.describe(bundles[at])
+                raise ConfigError(f"Ray refuses {wanted}: {error}") from None
         pending = [group.ready() for group in groups]
         wait_s = self._settings.wait_s
         _, pending = ray.wait(pending, num_returns=len(pending), timeout=min(wait_s, _QUIET_WAIT_S))
@@ -81,7 +84,7 @@ class RayDeployment:
         placed = sum(ray.util.placement_group_table(one)["state"] == "CREATED" for one in groups)
         if placed < len(groups):
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            raise ConfigError(resources.explain_shortage(bundle, len(groups), placed, nodes))
+            raise ConfigError(resources.explain_shortage(bundles, placed, nodes))
         return groups
 
 

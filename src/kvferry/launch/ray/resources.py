@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from kvferry.errors import ConfigError
-from kvferry.launch.options import UpOptions
+from kvferry.launch.options import RouterOptions, UpOptions
 from kvferry.router import Role
 
 Bundle = dict[str, float]
 
-_FORWARDED_PREFIXES = ("KVFERRY_", "VLLM_", "SGLANG_", "NCCL_", "UCX_", "HF_")
+_FORWARDED_PREFIXES = ("KVFERRY_", "VLLM_", "SGLANG_", "NCCL_", "UCX_", "HF_", "OTEL_")
 # This machine's paths, cores and identity. Only the Hub's `_CACHE` variables are all paths.
 _OF_THIS_HOST = re.compile(
     r".*_(HOST_IP|DIR|ROOT|PATH|THREADS_BIND)"
@@ -39,7 +40,8 @@ def make_request(
 ) -> LaunchRequest:
     prefill, decode, capture = (int(role == one) for one in ("prefill", "decode", "capture"))
     options = replace(options, prefill=prefill, decode=decode, capture=capture)
-    return LaunchRequest(options, forwarded(env), bundle)
+    # The router's keys are not for other nodes.
+    return LaunchRequest(replace(options, router=RouterOptions()), forwarded(env), bundle)
 
 
 def forwarded(env: Mapping[str, str]) -> dict[str, str]:
@@ -87,16 +89,39 @@ def describe(bundle: Mapping[str, float]) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in bundle.items())
 
 
-def explain_shortage(bundle: Bundle, engines: int, placed: int, nodes: list[Bundle]) -> str:
+def describe_each(bundles: Sequence[Bundle]) -> str:
+    counts = Counter(map(describe, bundles))
+    if len(counts) == 1:
+        return f"each with {describe(bundles[0])}"
+    return ", and ".join(f"{count} with {text}" for text, count in counts.items())
+
+
+def explain_shortage(bundles: Sequence[Bundle], placed: int, nodes: list[Bundle]) -> str:
     """`nodes` has the resources of each, whether or not they are in use."""
-    room = sum(min(int(node.get(k, 0) / n + 1e-9) for k, n in bundle.items()) for node in nodes)
-    total = describe({name: sum(node.get(name, 0) for node in nodes) for name in bundle})
-    if room >= engines:
+    names = dict.fromkeys(name for bundle in bundles for name in bundle)
+    total = describe({name: sum(node.get(name, 0) for node in nodes) for name in names})
+    if (room := _count_room(bundles, nodes)) == len(bundles):
         cause = "Other work holds the rest; `ray status` shows how much is free."
     else:
         cause = f"Even with no other work it has room for {room}. Add nodes, or ask for less."
     return (
-        f"the Ray cluster placed {placed} of {engines} engines. Each needs {describe(bundle)} on "
-        f"one node, and the cluster has {total} in all. {cause} "
+        f"the Ray cluster placed {placed} of {len(bundles)} engines, {describe_each(bundles)} on "
+        f"one node. The cluster has {total} in all. {cause} "
         "If nodes are still being added, raise --ray-wait."
     )
+
+
+def largest_first(bundles: Sequence[Bundle]) -> list[int]:
+    """The order in which to place them, so that small ones do not take the room of large ones."""
+    return sorted(range(len(bundles)), key=lambda at: -sum(bundles[at].values()))
+
+
+def _count_room(bundles: Sequence[Bundle], nodes: list[Bundle]) -> int:
+    free, room = [Counter(node) for node in nodes], 0
+    for bundle in (bundles[at] for at in largest_first(bundles)):
+        for node in free:
+            if all(node[name] + 1e-9 >= amount for name, amount in bundle.items()):
+                node.subtract(bundle)
+                room += 1
+                break
+    return room
