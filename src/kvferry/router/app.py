@@ -1,28 +1,29 @@
 """The router's web application, which admits and parses each request and gives it to a backend."""
 
 import json
-import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
+from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
 import msgspec
 import prometheus_client
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from kvferry.router import admin, guards, limits
 from kvferry.router.api import routes
 from kvferry.router.api.body import Body, Payload
 from kvferry.router.api.endpoints import Api
-from kvferry.router.api.errors import ApiError, no_engine
+from kvferry.router.api.error_handler import error_handler
+from kvferry.router.api.errors import ApiError, internal_error, no_engine
 from kvferry.router.backends.base import EngineBackend
 from kvferry.router.backends.passthrough import list_models
 from kvferry.router.backends.registry import backend_classes
 from kvferry.router.fleet import Fleet, Source
 from kvferry.router.health.probing import Probing
+from kvferry.router.request.relay import KeepAlive
 from kvferry.router.request.state import ClientRequest
 from kvferry.router.scheduling.pool import Pool
 from kvferry.router.settings import Settings
@@ -33,8 +34,6 @@ from kvferry.router.tenants import Tenant
 _JSON = "application/json"
 
 OwnRoute = Literal["health", "status", "metrics", "control"]
-
-logger = logging.getLogger(__name__)
 
 
 class _Call(NamedTuple):
@@ -76,9 +75,15 @@ class Router:
         pool.awaits_generating_engines = any(getattr(s, "role", "") != "capture" for s in sources)
         self._draining = False
         limit_bytes = self._settings.max_body_bytes
-        self.app = web.Application(client_max_size=limit_bytes, middlewares=[_shape_errors])
+        own = self._own_routes()
+        cors = guards.Cors(self._settings, {one.path for one in own} - {"/health"})
+        self.app = web.Application(
+            client_max_size=limit_bytes, middlewares=[error_handler(cors.preflight)]
+        )
         self.app.cleanup_ctx.append(self._run_with_app)
-        self.app.add_routes([*self._client_routes(), *self._own_routes(), *page.routes()])
+        self.app.add_routes([*self._client_routes(), *own, *page.routes()])
+        if self._settings.allowed_origins:
+            self.app.on_response_prepare.append(cors.add_headers)
 
     async def drain(self) -> None:
         """Refuse new requests, fail /health, and return when the last request has ended."""
@@ -123,15 +128,21 @@ class Router:
         return limits.BodyHold(self.gate.bodies)
 
     def _client_routes(self) -> list[web.RouteDef]:
-        apis = (
-            routes.GENERATING | routes.SGLANG_ONLY | dict.fromkeys(routes.WITH_JSON, routes.PLAIN)
-        )
+        takes_json = {path: partial(self._json, api) for path, api in routes.WITH_JSON.items()}
         work: dict[tuple[str, str], _ClientHandler] = {
             ("GET", "/v1/models"): self._models,
-            **{("POST", path): partial(self._json, one) for path, one in apis.items()},
+            ("GET", "/v1/models/{model:.+}"): self._models,
+            **{("POST", path): one for path, one in takes_json.items()},
+            **{("PUT", path): takes_json[path] for path in routes.ALSO_BY_PUT},
             **dict.fromkeys(routes.OPAQUE, self._opaque),
         }
-        return [web.route(*route, partial(self._serve, one)) for route, one in work.items()]
+        get_only = {"allow_head": False}  # As on an engine.
+        return [
+            web.route(
+                method, path, partial(self._serve, one), **get_only if method == "GET" else {}
+            )
+            for (method, path), one in work.items()
+        ]
 
     def _own_routes(self) -> list[web.RouteDef]:
         return [
@@ -174,6 +185,7 @@ class Router:
             raise ApiError(503, "starting", "The engines are starting. Try again shortly.")
 
     async def _json(self, api: Api, call: _Call) -> web.StreamResponse:
+        guards.check_content_type(call.http)
         body = await Body.parse(await limits.read_body(call.http, call.slot), api)
         call.record.model = body.model
         return await self._dispatch(call, body, _JSON, None)
@@ -188,12 +200,19 @@ class Router:
         self, call: _Call, body: Body, content_type: str, opaque: Payload | None
     ) -> Awaitable[web.StreamResponse]:
         upstream = self._fleet.upstream_request(call.http, body.api, content_type)
+        if upstream.method == "PUT":  # The router's own questions to engines share the method.
+            upstream = replace(upstream, method="POST")
         request = ClientRequest(call.http, upstream, body, call.record, call.tenant, opaque)
-        return next(one for one in self._backends if one.accepts(request)).serve(request)
+        backend = next(one for one in self._backends if one.accepts(request))
+        interval_s = self._settings.sse_keep_alive_interval_s
+        if not (interval_s and body.api.can_stream and body.streams):
+            return backend.serve(request)
+        request.keep_alive = KeepAlive(call.http, interval_s)
+        return request.keep_alive.during(backend.serve(request))
 
     async def _models(self, call: _Call) -> web.StreamResponse:
         upstream = self._fleet.upstream_request(call.http, routes.PLAIN, _JSON)
-        return await list_models(self._fleet, upstream)
+        return await list_models(self._fleet, upstream, call.http.match_info.get("model"))
 
     def _check_health(self) -> None:
         self._check_accepting()
@@ -218,27 +237,3 @@ class Router:
         with closing(self._new_hold()) as hold:
             body = bytes(await limits.read_body(request, hold))
         return web.json_response(text=(await self.answer("control", body)).decode())
-
-
-def internal_error() -> ApiError:
-    return ApiError(500, "internal_error", "The router failed on this request.")
-
-
-@web.middleware
-async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except ApiError as error:
-        return error.response()
-    except web.HTTPClientError as error:
-        code = error.reason.lower().replace(" ", "_")
-        message = f"{error.reason}: {request.method} {request.rel_url.raw_path}"
-        response = ApiError(error.status, code, message).response()
-        if "Allow" in error.headers:
-            response.headers["Allow"] = error.headers["Allow"]
-        return response
-    except Exception:
-        if request.writer.output_size:
-            raise  # Too late for a status: aiohttp logs it and breaks the connection.
-        logger.exception("the router failed on %r", request.path)
-        return internal_error().response()

@@ -2,12 +2,18 @@
 
 import hashlib
 import hmac
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from aiohttp import web
 
 from kvferry.router.api.errors import ApiError
+from kvferry.router.settings import Settings
 from kvferry.router.tenants import Tenant
+
+_METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PUT")
+_SAFELISTED_HEADERS = ("accept", "accept-language", "content-language", "content-type")
+_PREFLIGHT_HEADERS = ("Access-Control-Request-Method", "Access-Control-Request-Headers")
+_PREFLIGHT_MAX_AGE_S = 600
 
 
 def control_token(secret: bytes) -> str:
@@ -38,10 +44,71 @@ class ApiKeys:
             raise _wrong_key()
 
 
+class Cors:
+    """Which pages of other origins may call. The settings mean what vLLM's do."""
+
+    def __init__(self, settings: Settings, closed_paths: Collection[str]) -> None:
+        self._closed_paths = closed_paths
+        self._origins, self._credentials = settings.allowed_origins, settings.allow_credentials
+        self._methods = _METHODS if "*" in settings.allowed_methods else settings.allowed_methods
+        self._headers = {*_SAFELISTED_HEADERS, *map(str.lower, settings.allowed_headers)}
+
+    def preflight(self, request: web.Request) -> web.Response | None:
+        """None if the request is none. A browser sends no key with it."""
+        method, names = (request.headers.get(name, "") for name in _PREFLIGHT_HEADERS)
+        if not (request.method == "OPTIONS" and method and "Origin" in request.headers):
+            return None
+        if request.path in self._closed_paths:
+            raise ApiError(400, "cors_refused", "No page of another origin may call this route.")
+        asked = {name.strip().lower() for name in names.split(",")} - {""}
+        for flag, is_allowed in (
+            ("origins", self._allowed_origin(request) is not None),
+            ("methods", method in self._methods),
+            ("headers", _is_plain(names) and ("*" in self._headers or asked <= self._headers)),
+        ):
+            if not is_allowed:
+                message = f"The router's --allowed-{flag} do not allow this request."
+                raise ApiError(400, "cors_refused", message)
+        headers = {
+            "Access-Control-Allow-Methods": ", ".join(self._methods),
+            "Access-Control-Allow-Headers": names,
+            "Access-Control-Max-Age": str(_PREFLIGHT_MAX_AGE_S),
+            "Vary": ", ".join(_PREFLIGHT_HEADERS),
+        }
+        return web.Response(text="OK", headers=headers)
+
+    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        """To errors too, or a page could not read them."""
+        response.headers.add("Vary", "Origin")
+        if (origin := self._allowed_origin(request)) and request.path not in self._closed_paths:
+            response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id"
+            if self._credentials:
+                response.headers["Access-Control-Allow-Credentials"] = "true"
+
+    def _allowed_origin(self, request: web.Request) -> str | None:
+        if not (origin := request.headers.get("Origin")) or not _is_plain(origin):
+            return None
+        if "*" in self._origins:
+            return origin if self._credentials else "*"  # With credentials, browsers refuse "*".
+        return origin if origin in self._origins else None
+
+
+def check_content_type(request: web.Request) -> None:
+    """Any page may post a form or plain text with no preflight. Other clients send no Origin."""
+    if "Origin" in request.headers and request.content_type.lower() != "application/json":
+        message = "A request that has an Origin needs the Content-Type application/json."
+        raise ApiError(400, "invalid_content_type", message)
+
+
 def check_control(request: web.Request, secret: bytes | None) -> None:
     keys = () if secret is None else (secret, control_token(secret).encode())
     if not any(hmac.compare_digest(one, key) for one in _given(request) for key in keys):
         raise ApiError(401, "invalid_secret", "This route needs the router's KVFERRY_SECRET.")
+
+
+def _is_plain(text: str) -> bool:
+    return text.isascii() and text.isprintable()
 
 
 def _wrong_key() -> ApiError:

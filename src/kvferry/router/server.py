@@ -6,8 +6,9 @@ import logging
 import signal
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Sized
+from collections.abc import AsyncIterator, Callable, Coroutine, Sized
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +17,8 @@ from aiohttp.typedefs import Handler
 
 from kvferry.errors import ConfigError
 from kvferry.router import limits
+from kvferry.router.api.error_handler import error_response, from_aiohttp
+from kvferry.router.api.errors import ApiError
 from kvferry.router.app import Router
 
 STOP_GRACE_S = 30.0
@@ -25,6 +28,8 @@ _ACCEPT_PAUSE_S = 0.02
 _CROWDED_SHARE = 0.75
 _IDLE_S = 2.0  # While clients wait to be accepted, a connection may be idle for so long.
 _STALLED_CLIENT_MS = 120_000
+# An engine's reply may repeat a header, and must still fit the router's own limit on that.
+_MAX_LINE_BYTES, _MAX_HEADERS = 32 << 10, 256
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 logger = logging.getLogger(__name__)
@@ -164,6 +169,33 @@ class _Acceptor:
         self._clients.close_idle()
 
 
+class _ClientConnection(web.RequestHandler):
+    """Gives JSON also for what aiohttp refuses before any handler runs."""
+
+    __slots__ = ()
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        if status >= 500:  # A stream has failed, so aiohttp only logs it.
+            return super().handle_error(request, status, exc, message)
+        error = ApiError(status, "invalid_http", f"The request cannot be read: {message}")
+        response = error_response(request, error)
+        response.force_close()
+        return response
+
+    def finish_response(
+        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
+    ) -> Coroutine[None, None, tuple[web.StreamResponse, bool]]:
+        if isinstance(resp, web.HTTPClientError):  # For an Expect header that it does not know.
+            resp = error_response(request, from_aiohttp(request, resp))
+        return super().finish_response(request, resp, start_time)
+
+
 class Clients:
     """The `ClientSink` that serves a router's application in this process."""
 
@@ -182,7 +214,6 @@ class Clients:
     async def served(self) -> AsyncIterator["Clients"]:
         runner = web.AppRunner(
             self._app,
-            access_log=None,
             # A client's hang-up cancels its handler, and so its requests.
             handler_cancellation=True,
             shutdown_timeout=_LAST_WRITE_S,
@@ -191,6 +222,15 @@ class Clients:
         try:
             assert runner.server is not None
             self._server = runner.server
+            self._new_connection = partial(
+                _ClientConnection,
+                self._server,
+                loop=self._loop,
+                access_log=None,  # type: ignore[arg-type]
+                max_line_size=_MAX_LINE_BYTES,
+                max_field_size=_MAX_LINE_BYTES,
+                max_headers=_MAX_HEADERS,
+            )
             yield self
         finally:
             for task in self._handshakes:
@@ -225,7 +265,7 @@ class Clients:
 
     async def _connect(self, client: socket.socket) -> None:
         try:
-            await self._loop.connect_accepted_socket(self._server, client, ssl=self._tls)
+            await self._loop.connect_accepted_socket(self._new_connection, client, ssl=self._tls)
         except OSError:  # It has gone, or does not speak TLS.
             client.close()
 

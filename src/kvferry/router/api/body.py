@@ -16,6 +16,7 @@ from msgspec import Raw
 
 from kvferry.protocol.capture import CAPTURE
 from kvferry.router._native import is_utf8, json_depth
+from kvferry.router.api import lenient_json
 from kvferry.router.api.endpoints import Api, is_set
 from kvferry.router.api.errors import ApiError
 from kvferry.router.api.large_body import LARGE_BYTES, MAX_DEPTH, Fields, NotAnObject, split_fields
@@ -36,9 +37,9 @@ _BATCH = re.compile(rb'\[\s*[\["]')
 _TOO_DEEP = f"The request body is nested too deeply: the limit is {MAX_DEPTH} levels."
 _TRUE = Raw(b"true")
 _Fields = dict[str, Raw]
-_decode_text = msgspec.json.Decoder(str).decode
+_MEANS_TRUE = re.compile(rb'true|1(\.0+)?|"(1|on|t|true|y|yes)"', re.IGNORECASE)
+_decode_text = lenient_json.decoder(str)
 _decode_integer = msgspec.json.Decoder(int, strict=False).decode
-_decode_fields = msgspec.json.Decoder(_Fields).decode
 
 
 class Body:
@@ -47,19 +48,20 @@ class Body:
     def __init__(self, data: bytes | bytearray | Fields, api: Api) -> None:
         self.api = api
         self._fields, self._items = data if isinstance(data, Fields) else (_parse(data), {})
-        for name in ("model", "vllm_xargs", TRANSFER_PARAMS) if self._items else ():
+        parsed = ("model", "vllm_xargs", TRANSFER_PARAMS, api.sampling_field)
+        for name in parsed if self._items else ():
             if len(self._fields.get(name, b"")) > LARGE_BYTES:
                 raise ApiError(413, "body_too_large", f"`{name}` is over {LARGE_BYTES} bytes.")
         given = bytes(self._fields.pop(TRANSFER_PARAMS, b""))
         self.asks_for_capture = given.startswith(b"{") and _parse(given).get(CAPTURE) == _TRUE
         self.transfer_params: Mapping[str, object] = {}  # Ours, for prefill and decode alike.
-        # vLLM merges `vllm_xargs` into the dictionary from which a connector reads its params.
-        extras = self.raw("vllm_xargs")
-        if extras.startswith(b"{"):
-            kept = {
-                name: value for name, value in _parse(extras).items() if name != TRANSFER_PARAMS
-            }
-            self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
+        # vLLM merges these into the dictionary from which a connector reads its params.
+        _drop_transfer_params(self._fields, "vllm_xargs")
+        self._sampling: _Fields | None = None
+        if api.sampling_field and (params := self.raw(api.sampling_field)).startswith(b"{"):
+            self._sampling = _parse(params)
+            _drop_transfer_params(self._sampling, "extra_args")
+            self._fields[api.sampling_field] = Raw(msgspec.json.encode(self._sampling))
 
         model = self.raw("model")
         self.model: str | None = _decode_text(model) if model.startswith(b'"') else None
@@ -95,7 +97,7 @@ class Body:
 
     def entries(self, name: str) -> list[Raw]:
         with _refusing_invalid_json():
-            return msgspec.json.decode(self._fields[name], type=list[Raw])
+            return lenient_json.decode_items(self._fields[name])
 
     def prompt_head(self, limit_bytes: int) -> bytes:
         """The raw prompt, or the start of a large one."""
@@ -119,11 +121,11 @@ class Body:
 
     @property
     def streams(self) -> bool:
-        return self.raw("stream") == b"true"
+        return means_true(self.raw("stream"))
 
     @property
     def samples(self) -> int:
-        return max(self.integer("n") or 1, 1)
+        return max(_integer(self._sampling or self._fields, "n") or 1, 1)
 
     @property
     def names(self) -> Collection[str]:
@@ -177,11 +179,12 @@ class Body:
         return value is not None and (len(value) > len(b"false") or is_set(bytes(value)))
 
     def integer(self, name: str) -> int | None:
-        """As vLLM reads it, which also takes `2.0` and `"2"`."""
-        try:
-            return _decode_integer(self._fields[name]) if name in self._fields else None
-        except ValueError:
-            return None
+        return _integer(self._fields, name)
+
+
+def means_true(value: bytes) -> bool:
+    """To pydantic, and so to an engine."""
+    return value == b"true" or _MEANS_TRUE.fullmatch(value) is not None
 
 
 def prefill_cost(tokens: int) -> float:
@@ -201,6 +204,20 @@ def is_too_deep(text: bytes | bytearray) -> bool:
     return json_depth(text) > MAX_DEPTH
 
 
+def _integer(fields: _Fields, name: str) -> int | None:
+    """As vLLM reads it, which also takes `2.0` and `"2"`."""
+    try:
+        return _decode_integer(fields[name]) if name in fields else None
+    except ValueError:
+        return None
+
+
+def _drop_transfer_params(fields: _Fields, name: str) -> None:
+    if (extras := bytes(fields.get(name, b""))).startswith(b"{"):
+        kept = {key: value for key, value in _parse(extras).items() if key != TRANSFER_PARAMS}
+        fields[name] = Raw(msgspec.json.encode(kept))
+
+
 def _guess_tokens(prompt: bytes) -> int:
     media, end = 0, prompt.find(b"base64") % (len(prompt) + 1)  # Much faster than the pattern.
     while found := _MEDIA.search(prompt, end):
@@ -215,8 +232,8 @@ def _parse(data: bytes | bytearray) -> _Fields:
         # does not check the encoding of what it leaves raw.
         text, encoding = data, json.detect_encoding(data)
         if encoding != "utf-8" or not is_utf8(data):
-            text = str(data, encoding).encode()
-        fields = _decode_fields(text)
+            text = str(data, encoding, "surrogatepass").encode(errors="surrogatepass")
+        fields = lenient_json.decode_fields(text)
         if is_too_deep(text):
             raise RecursionError
         return fields

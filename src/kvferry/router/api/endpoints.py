@@ -1,4 +1,4 @@
-"""How the four generation APIs differ in their prompts, prefill requests and streams."""
+"""How the generation APIs differ in their prompts, prefill requests, streams and errors."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -34,7 +34,8 @@ class Api:
     prompt_fields: ClassVar[tuple[str, ...]] = ()  # In the order in which they enter the prompt.
     for_prefill: ClassVar[Mapping[str, object]] = {}
     cached_tokens: ClassVar[Path] = ()  # In `usage`. A late ticket's params carry it to decode.
-    has_last_event = False
+    sampling_field = ""  # The object with `n` and the like, if they are not at the top level.
+    can_stream = has_last_event = False
     # Events that have none of these are only tokens: no finish, abort, error or end.
     notable: ClassVar[tuple[bytes, ...]] = ()
 
@@ -91,8 +92,24 @@ class Api:
     def ends_stream(self, data: bytes) -> bool:
         return False
 
+    def error_body(self, error: ApiError) -> bytes:
+        return msgspec.json.encode({"error": error.fields()})
+
     def error_events(self, error: ApiError) -> bytes:
-        return b"data: " + error.body() + sse.END
+        return b"data: " + self.error_body(error) + sse.END
+
+
+class Cohere(Api):
+    """/cohere/v2/chat, which is passed through."""
+
+    can_stream = True
+
+    def error_body(self, error: ApiError) -> bytes:
+        return msgspec.json.encode({"message": str(error), "error": error.fields()})
+
+    def error_events(self, error: ApiError) -> bytes:
+        event = {"type": "message-end", "delta": {"error": str(error), "finish_reason": "ERROR"}}
+        return b"data: " + msgspec.json.encode(event) + sse.END + sse.DONE
 
 
 class _Delta(msgspec.Struct):
@@ -120,34 +137,16 @@ class _Chunk(msgspec.Struct):
     error: _Error | None = None
 
 
-class Completions(Api):
-    """/v1/completions."""
+class ChoicesApi(Api):
+    """The APIs whose replies and events have `choices`."""
 
-    prompt_fields: ClassVar[tuple[str, ...]] = ("prompt", "prompt_embeds")
-    for_prefill: ClassVar[Mapping[str, object]] = {"max_tokens": 1}
     cached_tokens = ("prompt_tokens_details", "cached_tokens")
-    has_last_event = True
+    can_stream = has_last_event = True
     notable = (b'reason":"', b'reason": "', b'data: {"error"', sse.DONE)
 
     _ABORTED = re.compile(rb'"finish_reason": ?"abort"')
     _FINISHED = re.compile(rb'"finish_reason": ?"')
     _decoder = msgspec.json.Decoder(_Chunk)
-
-    def needs_one_engine(self, field: Field) -> bool:
-        return (
-            (is_set(field("echo")) and is_set(field("logprobs")))
-            or any(is_set(field(name)) for name in ("prompt_logprobs", "prompt_logprob_token_ids"))
-            or is_set(field("use_beam_search"))
-            # The cut then depends on `max_tokens`, so the two engines would see different prompts.
-            or field("truncate_prompt_tokens") == b"-1"
-        )
-
-    def can_replay(self, field: Field) -> bool:
-        return not (is_set(field("use_beam_search")) or is_set(field("prompt_logprob_token_ids")))
-
-    def counted_by_prefill(self, streamed: bool) -> tuple[Path, ...]:
-        # Of a batch, a whole reply has the last prompt's count, and decode is told the first's.
-        return () if streamed else (("prompt_tokens_details", "cached_tokens"),)
 
     def classify_opening(self, data: bytes) -> Opening:
         # A chat stream names the role first, even when the next event aborts it.
@@ -193,6 +192,29 @@ class Completions(Api):
         return super().error_events(error) + sse.DONE
 
 
+class Completions(ChoicesApi):
+    """/v1/completions."""
+
+    prompt_fields: ClassVar[tuple[str, ...]] = ("prompt", "prompt_embeds")
+    for_prefill: ClassVar[Mapping[str, object]] = {"max_tokens": 1}
+
+    def needs_one_engine(self, field: Field) -> bool:
+        return (
+            (is_set(field("echo")) and is_set(field("logprobs")))
+            or any(is_set(field(name)) for name in ("prompt_logprobs", "prompt_logprob_token_ids"))
+            or is_set(field("use_beam_search"))
+            # The cut then depends on `max_tokens`, so the two engines would see different prompts.
+            or field("truncate_prompt_tokens") == b"-1"
+        )
+
+    def can_replay(self, field: Field) -> bool:
+        return not (is_set(field("use_beam_search")) or is_set(field("prompt_logprob_token_ids")))
+
+    def counted_by_prefill(self, streamed: bool) -> tuple[Path, ...]:
+        # Of a batch, a whole reply has the last prompt's count, and decode is told the first's.
+        return () if streamed else (("prompt_tokens_details", "cached_tokens"),)
+
+
 class Chat(Completions):
     """/v1/chat/completions."""
 
@@ -210,7 +232,7 @@ class Chat(Completions):
 class _NamedEventsApi(Api):
     """The two APIs whose events have names."""
 
-    has_last_event = True
+    can_stream = has_last_event = True
     last_events: ClassVar[tuple[bytes, ...]]
     early_events: ClassVar[tuple[bytes, ...]]  # They say nothing of whether an answer will come.
 
@@ -321,6 +343,15 @@ class Messages(_NamedEventsApi):
     notable = (b'"message"', b"message_delta", *(name + b"\n" for name in last_events))
     early_events = (b"message_start",)
 
+    _ERROR_TYPES: ClassVar[Mapping[int, str]] = {
+        401: "authentication_error",
+        403: "permission_error",
+        404: "not_found_error",
+        413: "request_too_large",
+        429: "rate_limit_error",
+        503: "overloaded_error",
+    }
+
     def needs_one_engine(self, field: Field) -> bool:
         return False
 
@@ -345,5 +376,10 @@ class Messages(_NamedEventsApi):
             for reply in sse.decoded(data, _Message)
         )
 
+    def error_body(self, error: ApiError) -> bytes:
+        other = "invalid_request_error" if error.status < 500 else "api_error"
+        fields = error.fields() | {"type": self._ERROR_TYPES.get(error.status, other)}
+        return msgspec.json.encode({"type": "error", "error": fields})
+
     def error_events(self, error: ApiError) -> bytes:
-        return sse.named("error", {"type": "error", "error": error.fields()})
+        return b"event: error\n" + super().error_events(error)

@@ -1,6 +1,7 @@
 """The two ways a request goes wrong: what a client is told, and what only the log is told."""
 
 import errno
+from contextlib import suppress
 
 import msgspec
 from aiohttp import web
@@ -13,32 +14,52 @@ _OUR_OWN = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class ApiError(Exception):
-    """An error for the client, in OpenAI's shape. Its message never names an engine's address."""
+    """An error for the client. Its message never names an engine's address."""
+
+    stream: web.StreamResponse | None = None  # If that has begun, the error is its last event.
 
     def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(message)
+        super().__init__(message.encode(errors="backslashreplace").decode())  # It may quote a URL.
         self.status = status
         self.code = code
         self.headers = _HEADERS.get(status)
 
-    def fields(self) -> dict[str, str | None]:
+    def fields(self) -> dict[str, object]:
+        """As OpenAI's API has them."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"message": str(self), "type": kind, "param": None, "code": self.code}
-
-    def body(self) -> bytes:
-        return msgspec.json.encode({"error": self.fields()})
 
     def for_stream(self) -> "ApiError":
         """What a client is told if it has part of its answer."""
         return self if self.status < 500 else stream_cut()
 
-    def response(self) -> web.Response:
-        body, kind = self.body(), "application/json"
-        return web.Response(status=self.status, body=body, content_type=kind, headers=self.headers)
+
+class EngineRefusal(ApiError):
+    """An engine's own error, which came too late to be forwarded as it is."""
+
+    def __init__(self, status: int, reply: bytes) -> None:
+        self._given: dict[str, object] = {}
+        with suppress(ValueError, RecursionError):
+            whole = msgspec.json.decode(reply, type=dict[str, object])
+            inner = whole.get("error")  # SGLang has the error's fields at the top.
+            self._given = inner if isinstance(inner, dict) else whole
+        message = self._given.get("message") or f"The engine answered {status}."
+        super().__init__(status, "refused", str(message))
+
+    def fields(self) -> dict[str, object]:
+        return super().fields() | self._given
+
+
+def internal_error() -> ApiError:
+    return ApiError(500, "internal_error", "The router failed on this request.")
 
 
 def no_engine() -> ApiError:
     return ApiError(503, "no_engine", "No engine is ready. Try again shortly.")
+
+
+def model_not_found(model: str) -> ApiError:
+    return ApiError(404, "model_not_found", f"The model {model[:200]!r} does not exist.")
 
 
 def overloaded(reason: str, code: str = "overloaded") -> ApiError:

@@ -47,7 +47,7 @@ class Generate(Api):
     """Only SGLang serves it, so it is not among the APIs that every backend `generates`."""
 
     prompt_fields: ClassVar[tuple[str, ...]] = ("text", "input_ids")
-    has_last_event = True
+    can_stream = has_last_event = True
     notable = (b'"finish_reason":{', b'"finish_reason": {', b'data: {"error"', sse.DONE)
 
     _FINISHED = re.compile(rb'"finish_reason": ?\{')

@@ -11,9 +11,10 @@ import json
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from msgspec import Raw
+
+from kvferry.router.api import lenient_json
 
 LARGE_BYTES = 2 << 20
 MAX_DEPTH = 128
@@ -23,7 +24,7 @@ _WINDOW_BYTES = 128 << 10
 _SPACE = b" \t\r\n"
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
-_decode_raw = msgspec.json.Decoder(Raw).decode
+_decode_raw, _decode_name = lenient_json.decoder(Raw), lenient_json.decoder(str)
 
 
 class NotAnObject(ValueError):
@@ -54,7 +55,7 @@ async def split_fields(data: bytearray) -> Fields:
         key, value = await _trimmed(text[start + 1 : colon]), await _trimmed(text[colon + 1 : end])
         if len(key) > LARGE_BYTES:
             raise ValueError(f"a field's name is longer than {LARGE_BYTES} bytes")
-        name = msgspec.json.decode(key, type=str)
+        name = _decode_name(key)
         fields.values[name] = Raw(value) if len(value) > LARGE_BYTES else _decode_raw(value)
         fields.items[name] = commas + 1
     return fields
@@ -68,11 +69,11 @@ async def _windows(text: memoryview) -> AsyncIterator[bytes]:
 
 async def _as_utf8(data: bytearray) -> memoryview:
     encoding = json.detect_encoding(bytes(data[:4]))
-    decoder, recoded = codecs.getincrementaldecoder(encoding)(), bytearray()
+    decoder, recoded = codecs.getincrementaldecoder(encoding)("surrogatepass"), bytearray()
     async for window in _windows(memoryview(data)):
         text = decoder.decode(window)
         if encoding != "utf-8":
-            recoded += text.encode()
+            recoded += text.encode(errors="surrogatepass")
     decoder.decode(b"", final=True)
     if encoding != "utf-8":
         data.clear()

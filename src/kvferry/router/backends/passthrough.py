@@ -7,8 +7,14 @@ from dataclasses import replace
 import msgspec
 from aiohttp import web
 
-from kvferry.router.api.body import Body, Payload
-from kvferry.router.api.errors import EngineBusy, RouterExhausted, UpstreamError, no_engine
+from kvferry.router.api.body import Body, Payload, means_true
+from kvferry.router.api.errors import (
+    EngineBusy,
+    RouterExhausted,
+    UpstreamError,
+    model_not_found,
+    no_engine,
+)
 from kvferry.router.backends.base import Backend
 from kvferry.router.backends.sglang.backend import SGLANG
 from kvferry.router.backends.sglang.bodies import without_routing
@@ -38,8 +44,9 @@ class PassthroughBackend(Backend):
         request.settle_priority(pool.ready(model))
         state = RequestState(self.fleet, request, Query(model, None, ROLES, "never"))
         http, stored = request.http, None
+        streams = means_true(b'"%b"' % http.query.get("stream", "").encode(errors="replace"))
         # Only the engine that ran a background response has its events.
-        if http.method == "GET" and "id" in http.match_info and http.query.get("stream") != "true":
+        if http.method == "GET" and "id" in http.match_info and not streams:
             stored = await find_response(self.fleet, http.match_info["id"])
         return await run_attempts(_PassthroughRunner(state, request.opaque, stored))
 
@@ -76,8 +83,9 @@ class _Listing(msgspec.Struct):
     object: str = "list"
 
 
-async def list_models(fleet: Fleet, request: UpstreamRequest) -> web.Response:
+async def list_models(fleet: Fleet, request: UpstreamRequest, only: str | None) -> web.Response:
     """Merges the engines' /v1/models. It asks afresh, since they may check the client's key."""
+    request = request if only is None else replace(request, path="/v1/models")
     alike: dict[frozenset[str], list[Engine]] = {}
     for engine in fleet.pool.ready():
         alike.setdefault(frozenset(engine.models), []).append(engine)
@@ -87,7 +95,10 @@ async def list_models(fleet: Fleet, request: UpstreamRequest) -> web.Response:
     if not (listings := [reply.head for reply in replies if not reply.refused]):
         return replies[0].to_response()
     cards = [card for one in listings for card in msgspec.json.decode(one, type=_Listing).data]
-    merged = _Listing(list({str(card.get("id")): card for card in cards}.values()))
+    by_name = {str(card.get("id")): card for card in cards}
+    if only is not None and only not in by_name:
+        raise model_not_found(only)
+    merged = _Listing(list(by_name.values())) if only is None else by_name[only]
     return web.Response(body=msgspec.json.encode(merged), content_type="application/json")
 
 

@@ -18,7 +18,7 @@ from kvferry.router.api.routes import PLAIN
 from kvferry.router.fleet import Fleet
 from kvferry.router.health.engine import Engine
 from kvferry.router.health.load import Reservation
-from kvferry.router.request.relay import Relay
+from kvferry.router.request.relay import KeepAlive, Relay
 from kvferry.router.request.resume import BaseResumer, Diverged
 from kvferry.router.request.retry import RetryPolicy, Stage
 from kvferry.router.scheduling.admission import RETRY_PRIORITY, Waiter
@@ -60,6 +60,7 @@ class ClientRequest:
     tenant: Tenant
     opaque: Payload | None = None  # The body on a route that is not parsed. `body` is then empty.
     priority: int = 0  # Lower goes first.
+    keep_alive: KeepAlive | None = None
 
     def settle_priority(self, engines: Sequence[Engine]) -> None:
         """Read its priority as `engines` would, and lower it to what its tenant may have."""
@@ -91,7 +92,9 @@ class RequestState:
         self.resumer: BaseResumer | None = None  # Set by a backend that can resume the answer.
         self.relay: Relay | None = None  # Once the client's stream has begun.
         self.new_relay: Callable[[BaseResumer | None], Relay]
-        self.new_relay = partial(Relay, request.http, self.upstream.api)
+        self.new_relay = partial(
+            Relay, request.http, self.upstream.api, keep_alive=request.keep_alive
+        )
         self._tenant, self._priority = request.tenant, request.priority
         self._is_admitted = False
         self._waiter: Waiter | None = None

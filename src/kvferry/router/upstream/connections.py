@@ -116,7 +116,7 @@ class Connection(asyncio.Protocol):
             # A stream that was not all tokens has to show some first, since each loan has a cost.
             if tap is not None and not self._was_tapped:
                 self._was_tapped = True
-                tap.lend(self._pump, self._transport, self._reclaim)
+                tap.lend(self._pump, self._transport, self.reclaim)
             try:
                 await self._wait()
             finally:
@@ -128,10 +128,10 @@ class Connection(asyncio.Protocol):
 
     def remove_tap(self) -> None:
         """When it returns, all that the tap has taken is on record."""
-        self._reclaim()
+        self.reclaim()
         self._tap = None
 
-    def _reclaim(self) -> None:
+    def reclaim(self) -> None:
         if self._tap is not None and (unread := self._tap.reclaim()):
             self._parse(unread)
 
@@ -175,7 +175,7 @@ class Connection(asyncio.Protocol):
             self._fail(error)
             return
         if tap is not None and is_taken:
-            tap.lend(self._pump, self._transport, self._reclaim)
+            tap.lend(self._pump, self._transport, self.reclaim)
         else:
             self._parse(data)
 
@@ -214,7 +214,7 @@ class Connection(asyncio.Protocol):
             raise ValueError("a reply that was not asked for")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+        self.headers[name.decode("latin-1").lower()] = value.decode(errors="replace")
 
     def on_headers_complete(self) -> None:
         self.status = self._parser.get_status_code()

@@ -17,7 +17,14 @@ from kvferry.router.upstream.tap import Outlet, Tap
 _STREAM_END_S = 0.1
 _MAX_HELD_BYTES = 256 << 20
 _LOGGED_BYTES = 600
-_REPLY_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate", "X-Request-Id")
+_REPLY_HEADERS = {
+    name.lower(): name
+    for name in (
+        *("Content-Type", "Retry-After", "WWW-Authenticate", "X-Request-Id"),
+        "endpoint-load-metrics",  # vLLM's, for a client that has asked for it.
+    )
+}
+_NOT_IMPLEMENTED = 501  # What vLLM answers if its model cannot serve a route.
 
 
 @dataclass(frozen=True)
@@ -46,12 +53,10 @@ class UpstreamReply:
 
     def _set_head(self, status: int, given: Mapping[str, str]) -> None:
         self.status = status
-        self.headers = {
-            name: given[name.lower()] for name in _REPLY_HEADERS if name.lower() in given
-        }
+        self.headers = {name: given[key] for key, name in _REPLY_HEADERS.items() if key in given}
         is_events = given.get("content-type", "").startswith("text/event-stream")
         self.streamed = self.status == 200 and is_events
-        self.refused = 400 <= self.status < 500
+        self.refused = 400 <= self.status < 500 or self.status == _NOT_IMPLEMENTED
 
     def check_whole(self) -> None:
         """For an unstreamed reply that is about to be given to the client."""
@@ -126,6 +131,10 @@ class UpstreamReply:
         with suppress(UpstreamError, TimeoutError):
             async with asyncio.timeout(_STREAM_END_S):
                 await self._read()
+
+    def reclaim(self) -> None:
+        """When it returns, the pump has stopped writing to the client, until the next token."""
+        self._connection.reclaim()
 
     def _offer_tap(self) -> Tap | None:
         if self.outlet is None or self._splitter.holds_back:

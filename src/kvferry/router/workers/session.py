@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from kvferry.router.api.errors import ApiError, EngineBusy
+from kvferry.router.api.errors import ApiError, EngineBusy, internal_error
 from kvferry.router.api.large_body import LARGE_BYTES
-from kvferry.router.app import Router, internal_error
+from kvferry.router.app import Router
 from kvferry.router.health.engine import Engine
 from kvferry.router.health.load import Reservation, Size
 from kvferry.router.limits import BodyHold, GateSlot

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
 
-import msgspec
 from msgspec import Raw
 
 from kvferry.router.api.body import Body, Payload
 from kvferry.router.api.endpoints import Chat, Completions, Responses
 from kvferry.router.api.errors import ApiError
+from kvferry.router.api.lenient_json import decode_items
 from kvferry.router.backends.sglang.server_info import ServerInfo
 from kvferry.router.scheduling.scheduler import Plan
 
@@ -108,7 +108,7 @@ def split_choices(body: Body) -> list[list[Body]]:
 def _batch(prompt: bytes) -> list[Raw]:
     if not prompt.startswith(b"[") or prompt[1:].lstrip()[:1] not in (b"[", b'"'):
         return []
-    prompts = msgspec.json.decode(prompt, type=list[Raw])
+    prompts = decode_items(prompt)
     return prompts if all(_ONE_PROMPT.fullmatch(bytes(one)) for one in prompts) else []
 
 

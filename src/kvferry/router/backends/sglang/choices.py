@@ -6,7 +6,6 @@ A choice that fails is retried or resumed alone. One that cannot be ends them al
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -40,7 +39,7 @@ class _ChoiceRelay(Relay):
     def __init__(
         self, shared: Relay, merger: Merger, index: int, resumer: BaseResumer | None
     ) -> None:
-        super().__init__(shared.request, shared.api, resumer)
+        super().__init__(shared.request, shared.api, resumer, shared.keep_alive)
         self.stream, self._merger, self._index = shared.stream, merger, index
 
     async def end(self, error: ApiError | None) -> None:
@@ -70,7 +69,7 @@ class MultiChoiceRequest:
         merger: Merger,
     ) -> None:
         self._backend, self._request, self._prompts = backend, request, prompts
-        self._relay = Relay(request.http, request.upstream.api, None)
+        self._relay = Relay(request.http, request.upstream.api, None, request.keep_alive)
         self._merger = merger
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
         self._tasks = asyncio.TaskGroup()
@@ -81,12 +80,12 @@ class MultiChoiceRequest:
         try:
             await self._run_all()
         except _ChoiceRefused as refusal:
-            if refusal.response is not None and not self._relay.stream.prepared:
+            if refusal.response is not None and not self._relay.has_events:
                 return refusal.response
             self._request.record.error = "stream_error"
             return await self._end(_as_event(refusal.body) + sse.DONE)
         except ApiError as error:
-            if not self._relay.stream.prepared:
+            if not self._relay.has_events:
                 raise
             self._request.record.error = error.for_stream().code
             return await self._end(self._relay.api.error_events(error.for_stream()))
@@ -134,8 +133,7 @@ class MultiChoiceRequest:
             self._unstreamed[index] = response.body
 
     async def _end(self, last: bytes) -> web.StreamResponse:
-        with suppress(ConnectionError):
-            await self._relay.stream.write_eof(last)
+        await self._relay.end_with(last)
         return self._relay.stream
 
     def _merge_records(self) -> None:

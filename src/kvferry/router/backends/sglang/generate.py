@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 from msgspec import Raw
 
-from kvferry.router.api import sse
+from kvferry.router.api import lenient_json, sse
 from kvferry.router.api.body import Body
 from kvferry.router.api.errors import ApiError, UpstreamError
 from kvferry.router.backends.sglang.bodies import (
@@ -143,7 +144,9 @@ def _check_copies(size_bytes: int) -> None:
 
 
 def _sampling_params(body: Body) -> _Fields:
-    return next(sse.decoded_whole(body.raw("sampling_params"), _Fields), _Fields())
+    with suppress(ValueError):
+        return lenient_json.decode_fields(body.raw("sampling_params"))
+    return {}
 
 
 def _count_samples(body: Body) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from kvferry.router.api.errors import ApiError
+from kvferry.router.api.errors import model_not_found
 from kvferry.router.health.engine import Engine
 from kvferry.router.scheduling.pool import Pool
 
@@ -16,7 +16,7 @@ def listed_name(pool: Pool, model: str | None) -> str | None:
 def check_model(pool: Pool, model: str | None) -> None:
     """Any name will do only if the fleet has just one model."""
     if model is not None and model not in pool.models and len(base_models(pool.engines)) > 1:
-        raise ApiError(404, "model_not_found", f"The model {model[:200]!r} does not exist.")
+        raise model_not_found(model)
 
 
 def named_adapter(engines: Sequence[Engine], model: str | None) -> str | None:

@@ -4,6 +4,7 @@ from aiohttp import web
 
 from kvferry.protocol.journal import INFO_PATH, ServerInfo
 from kvferry.router.api import sse
+from kvferry.router.api.tokens import Tokens
 from kvferry.router.backends.base import EngineBackend
 from kvferry.router.backends.vllm.early_tickets import EarlyTickets
 from kvferry.router.backends.vllm.fault_tolerance import FaultTolerance
@@ -31,6 +32,8 @@ class VllmBackend(EngineBackend):
         self._copier = ResponseCopier(fleet)
 
     def accepts(self, request: ClientRequest) -> bool:
+        if isinstance(request.body.api, Tokens):  # Engines of another kind say that they lack it.
+            return any(engine.kind == self.kind.name for engine in self.fleet.pool.engines)
         return request.body.api.generates  # With no engine ready, the client is told so.
 
     async def serve(self, request: ClientRequest) -> web.StreamResponse:

@@ -2,9 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 
-import msgspec
-
-from kvferry.router.api import sse
+from kvferry.router.api import lenient_json, sse
 from kvferry.router.api.body import Body
 from kvferry.router.api.errors import UpstreamError
 from kvferry.router.request.resume import bodies, chunks
@@ -13,6 +11,8 @@ from kvferry.router.request.resume.splice import Splice
 from kvferry.router.request.resume.transcript import Transcript
 
 Detokenize = Callable[[list[int]], Awaitable[str | None]]
+
+_decode_options = lenient_json.decoder(dict[str, object])
 
 
 class Resumer(BaseResumer):
@@ -63,8 +63,9 @@ class Resumer(BaseResumer):
         transcript = self._transcript
         if not transcript.has_finished(self._choices):
             return False
-        options = msgspec.json.decode(self._own.raw("stream_options"))
-        return transcript.has_usage or not (options and options.get("include_usage"))
+        own = self._own
+        options = _decode_options(own.raw("stream_options")) if own.has("stream_options") else {}
+        return transcript.has_usage or not options.get("include_usage")
 
     def change_strategy(self) -> bool:
         self._may_continue &= not self.continues
