@@ -14,7 +14,7 @@ COPY requirements kvferry-source/requirements
 COPY scripts/install-transports kvferry-source/scripts/
 COPY src kvferry-source/src
 # The image has the C compiler and Python's headers, since Triton needs them at run time.
-RUN python3 -m pip install --no-cache-dir ./kvferry-source \
+RUN python3 -m pip install --no-cache-dir "./kvferry-source[otel]" \
     && python3 kvferry-source/scripts/install-transports --only "$EXTRAS" --no-cache-dir \
     && rm -r kvferry-source \
     && python3 -c "import kvferry.router._native, kvferry.transport._native"

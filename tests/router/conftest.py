@@ -1,6 +1,9 @@
+import logging.handlers
+
 import pytest
 
 from kvferry.router.plugins import load_plugins
+from kvferry.router.telemetry import request_log
 from tests.router.sglang_stubs import SglangRig
 from tests.router.stubs import Rig
 
@@ -16,6 +19,15 @@ async def sglang(monkeypatch):
     monkeypatch.setattr("kvferry.router.request.retry.BACK_OFF_S", 0.01)
     async with SglangRig() as rig:
         yield rig
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """The records of the request log."""
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(request_log.request_log, name, getattr(request_log.request_log, name))
+    request_log.log_requests_to(handler := logging.handlers.BufferingHandler(100))
+    return handler.buffer
 
 
 @pytest.fixture(scope="package")

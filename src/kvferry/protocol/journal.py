@@ -6,7 +6,7 @@ entries makes the same events, and its parsers end in the same state. Its core t
 entries' tokens as output that exists already, and treats the request as if it had been preempted.
 
 A router asks for a journal with HEADER, whose value is the length of the JSON body. Everything else
-is a block that server-sent events would call a comment. The router keeps entries without decoding.
+is a block that server-sent events would call a comment. The router decodes only the last entry.
 
     to the engine, after the JSON body      to the router
     ENTRY    an output to replay            ENTRY    a new output, before the events that it causes
@@ -66,6 +66,8 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True):
     cached_tokens: int | None
     cache_creation_tokens: int | None
     prompt_logprobs: list[Logprobs | None] | None = None
+    # The whole request's prompt tokens and output tokens so far. A router logs the last entry's.
+    totals: tuple[_Index, _Index] | None = None
 
 
 class Reply(msgspec.Struct, array_like=True):

@@ -7,7 +7,7 @@ server, app   the socket and the web application; `guards`, `limits` and `admin`
 backends/     all that is particular to vLLM, SGLang or capture engines
 request/      one request's state, the retry loop, and the relay of its stream
 fleet         what all requests share
-telemetry/    metrics, the request log, /status and the status page
+telemetry/    metrics, traces, the request log, /status and the status page
 discovery/    engines that join by DNS or heartbeat
 scheduling/   the pool of engines, the admission queue, and the plan for each attempt. No I/O
 health/       each engine's state, and the monitors that feed it

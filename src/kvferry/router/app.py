@@ -29,6 +29,7 @@ from kvferry.router.scheduling.pool import Pool
 from kvferry.router.settings import Settings
 from kvferry.router.telemetry import page
 from kvferry.router.telemetry.request_log import RequestRecord
+from kvferry.router.telemetry.tracing import Span, new_tracer
 from kvferry.router.tenants import Tenant
 
 _JSON = "application/json"
@@ -43,6 +44,7 @@ class _Call(NamedTuple):
     record: RequestRecord
     tenant: Tenant
     slot: limits.Slot
+    span: Span
 
 
 _ClientHandler = Callable[[_Call], Awaitable[web.StreamResponse]]
@@ -66,6 +68,7 @@ class Router:
         self.pool = pool
         self.accepting = True  # While false, requests get 503.
         self._settings = settings or Settings()
+        self._tracer = new_tracer(self._settings.otlp_traces_endpoint)
         self._fleet = self._new_fleet(pool, cancel, self._settings, probing or Probing())
         self._telemetry, self._sources = self._fleet.telemetry, sources
         self._backends = [backend(self._fleet) for backend in backend_classes()]
@@ -153,7 +156,7 @@ class Router:
         ]
 
     async def _run_with_app(self, _: web.Application) -> AsyncIterator[None]:
-        async with self.running():
+        async with self._tracer.running(), self.running():
             yield
 
     async def _serve(self, work: _ClientHandler, request: web.Request) -> web.StreamResponse:
@@ -163,12 +166,12 @@ class Router:
         record = RequestRecord(
             route, time.monotonic(), header("X-Request-Id"), header("traceparent")
         )
-        slot = self._new_slot(record)
+        slot, span = self._new_slot(record), self._tracer.begin(request, record)
         try:
             tenant = self.keys.identify(request)
             record.tenant = tenant.name if self._settings.tenants else None
             await slot.admit(tenant, limits.expected_bytes(request))
-            response = await work(_Call(request, record, tenant, slot))
+            response = await work(_Call(request, record, tenant, slot, span))
             record.status = response.status
             return response
         except Exception as error:
@@ -177,6 +180,7 @@ class Router:
             raise
         finally:
             slot.leave(record)
+            span.end_request(record)
 
     def _check_accepting(self) -> None:
         if self._draining:
@@ -203,6 +207,7 @@ class Router:
         if upstream.method == "PUT":  # The router's own questions to engines share the method.
             upstream = replace(upstream, method="POST")
         request = ClientRequest(call.http, upstream, body, call.record, call.tenant, opaque)
+        request.span = call.span
         backend = next(one for one in self._backends if one.accepts(request))
         interval_s = self._settings.sse_keep_alive_interval_s
         if not (interval_s and body.api.can_stream and body.streams):
@@ -211,7 +216,7 @@ class Router:
         return request.keep_alive.during(backend.serve(request))
 
     async def _models(self, call: _Call) -> web.StreamResponse:
-        upstream = self._fleet.upstream_request(call.http, routes.PLAIN, _JSON)
+        upstream = call.span.parent_of(self._fleet.upstream_request(call.http, routes.PLAIN, _JSON))
         return await list_models(self._fleet, upstream, call.http.match_info.get("model"))
 
     def _check_health(self) -> None:

@@ -2,12 +2,9 @@
 
 import asyncio
 import json
-import logging
-import logging.handlers
 
 import pytest
 
-from kvferry.router.telemetry import request_log
 from tests.router.stubs import (
     COMPLETIONS,
     QUICK_PROBES,
@@ -27,14 +24,6 @@ def pulls(ok, checksum, seconds):
         f'kvferry_pull_seconds_sum{{engine="0"}} {seconds}\n'
         'vllm:kv_cache_usage_perc{engine="0"} 0.25\n'
     )
-
-
-@pytest.fixture
-def log(monkeypatch):
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(request_log.request_log, name, getattr(request_log.request_log, name))
-    request_log.log_requests_to(handler := logging.handlers.BufferingHandler(100))
-    return handler.buffer
 
 
 async def test_requests_retries_and_the_time_to_first_token_are_counted(rig):

@@ -209,8 +209,8 @@ async def test_a_resume_has_all_that_the_pump_relayed():
 
 async def test_a_request_is_freed_without_the_garbage_collector(monkeypatch):
     """The router seldom runs that, and each request holds its body and its journal."""
-    alive, close = weakref.WeakSet(), RequestState.close
-    monkeypatch.setattr(RequestState, "close", lambda self: alive.add(self) or close(self))
+    alive, plan = weakref.WeakSet(), RequestState.plan
+    monkeypatch.setattr(RequestState, "plan", lambda self: alive.add(self) or plan(self))
     async with JournalRig() as rig:
         await rig.start()
         gc.disable()

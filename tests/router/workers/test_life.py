@@ -1,6 +1,7 @@
 """Workers that die or freeze, and a router that is told to stop or is killed."""
 
 import asyncio
+import json
 import os
 import signal
 import socket
@@ -45,10 +46,10 @@ def command(rig, tmp_path):
     return start
 
 
-async def test_a_dead_workers_share_comes_back_and_the_other_goes_on(rig):
+async def test_a_dead_workers_share_comes_back_and_the_other_goes_on(rig, log):
     await rig.start(max_in_flight=4)
     await rig.heard_core(rig.decode, occupancy=Occupancy(10**6, 0, 0, 0, 2, 2048))
-    asks = await rig.hold(2)
+    asks = await rig.hold(2, headers={"X-Request-Id": "held"})
     asks += [await rig.queue(stream=True) for _ in range(2)]
     assert rig.spread == [2, 2]
     before, (victim, other) = await rig.metrics(), rig.workers
@@ -65,6 +66,8 @@ async def test_a_dead_workers_share_comes_back_and_the_other_goes_on(rig):
     totals = [key for key in before if key[0].endswith(("_total", "_count", "_bucket"))]
     assert totals and all(after[key] >= before[key] for key in totals)
     assert after["errors_total", "worker_died"] == 2
+    died = [json.loads(line) for one in log if "worker_died" in (line := one.getMessage())]
+    assert [one.get("request_id") for one in died] == ["held", None]
     assert "signal 9 (Killed), and is started again" in status["faults"][0]["text"]
     assert len(rig.workers) == 2 and other in rig.workers and victim not in rig.workers
 

@@ -34,11 +34,12 @@ class CaptureBackend(Backend):
 
 class _CaptureRunner(AttemptRunner):
     async def run(self, plan: Plan, body: Body) -> web.StreamResponse:
-        record, handoff = self.request.record, new_id()
+        request, record, handoff = self.request, self.request.record, new_id()
         record.capture, record.handoff = plan.decode.url, handoff
         sent = capture_body(body, handoff)
-        async with self.request.send(plan.decode, sent, body.cost, handoff=handoff) as reply:
-            reply.check_whole()
+        async with request.send(
+            plan.decode, sent, body.cost, handoff=handoff, name="capture"
+        ) as reply:
             if reply.refused:
                 record.handoff = None
-            return reply.to_response()
+            return await request.respond(plan.decode, reply)

@@ -8,6 +8,7 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
+from itertools import chain
 from typing import NoReturn, TypeVar
 
 from aiohttp import web
@@ -87,21 +88,29 @@ async def run_overlapped(decode: Awaitable[T], prefill: Awaitable[NoReturn]) -> 
 
 async def _attempt(runner: AttemptRunner) -> web.StreamResponse | None:
     request, record = runner.request, runner.request.record
+    spans = request.spans
+    spans.begin_attempt()
     try:
         body = await runner.next_body()
         if (plan := await request.plan()) is None:
             raise TryAgain
         record.handoff = record.prefill = record.prefill_s = record.overlapped = None
         record.skipped, record.source = plan.skipped, None
+        spans.attempt.set({"kvferry.skipped": plan.skipped, "kvferry.overlapped": plan.overlap})
         return await runner.run(plan, body)
     except AttemptFailed as failure:
+        spans.attempt.set({"kvferry.failed_engine": failure.engine.url})
+        spans.end_attempt(failure.cause)
         _record_failure(request, failure)
     except TryAgain:
         request.retry.on_try_again()
-    except asyncio.CancelledError:
-        request.on_hang_up()
+    except BaseException as error:
+        spans.end_attempt(error)
+        if isinstance(error, asyncio.CancelledError):
+            request.on_hang_up()
         raise
     finally:
+        spans.end_attempt()
         request.end_attempt()
     return None
 
@@ -132,8 +141,12 @@ def _record_failure(request: RequestState, failure: AttemptFailed) -> None:
 
 
 async def _wait_for_engines(request: RequestState) -> None:
-    for pause_s in request.retry.pauses_or_error():
-        await asyncio.sleep(pause_s)
+    pauses = iter(request.retry.pauses_or_error())
+    if (first_s := next(pauses, None)) is None:
+        return
+    with request.spans.root.child("backoff"):
+        for pause_s in chain([first_s], pauses):
+            await asyncio.sleep(pause_s)
 
 
 async def _end_stream(

@@ -12,6 +12,7 @@ from aiohttp.abc import AbstractStreamWriter
 from kvferry.router.api import sse
 from kvferry.router.api.endpoints import Api
 from kvferry.router.api.errors import ApiError, EngineRefusal, UpstreamError
+from kvferry.router.api.usage import StreamCounts
 from kvferry.router.request.resume import BaseResumer
 from kvferry.router.upstream.reply import UpstreamReply
 from kvferry.router.upstream.tap import Outlet
@@ -101,6 +102,7 @@ class Relay:
     ) -> None:
         self.stream = keep_alive.stream if keep_alive else _Stream(headers=_HEADERS)
         self.ended = False
+        self.counts = StreamCounts()
         self.request, self.api, self._resumer, self.keep_alive = request, api, resumer, keep_alive
 
     @property
@@ -180,4 +182,6 @@ class Relay:
         raise UpstreamError(f"its stream had an error: {data[-300:]!r}")
 
     def _filter(self, data: bytes) -> bytes:
-        return data if self._resumer is None else self._resumer.filter(data)
+        shown = data if self._resumer is None else self._resumer.filter(data)
+        self.counts.add(shown)
+        return shown

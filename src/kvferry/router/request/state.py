@@ -15,6 +15,7 @@ from kvferry.router.api.body import Body, Payload
 from kvferry.router.api.endpoints import Completions
 from kvferry.router.api.errors import ApiError, EngineBusy, EngineUnreachable, UpstreamError
 from kvferry.router.api.routes import PLAIN
+from kvferry.router.api.usage import TokenCounts, read_counts
 from kvferry.router.fleet import Fleet
 from kvferry.router.health.engine import Engine
 from kvferry.router.health.load import Reservation
@@ -23,7 +24,8 @@ from kvferry.router.request.resume import BaseResumer, Diverged
 from kvferry.router.request.retry import RetryPolicy, Stage
 from kvferry.router.scheduling.admission import RETRY_PRIORITY, Waiter
 from kvferry.router.scheduling.scheduler import DECODE_COST, Plan, Query
-from kvferry.router.telemetry.request_log import RequestRecord
+from kvferry.router.telemetry.request_log import RequestRecord, hash_prefixes
+from kvferry.router.telemetry.tracing import NO_SPAN, AttemptSpans, Span
 from kvferry.router.tenants import Tenant
 from kvferry.router.upstream.reply import UpstreamReply, UpstreamRequest
 
@@ -61,6 +63,7 @@ class ClientRequest:
     opaque: Payload | None = None  # The body on a route that is not parsed. `body` is then empty.
     priority: int = 0  # Lower goes first.
     keep_alive: KeepAlive | None = None
+    span: Span = NO_SPAN  # The root of its trace.
 
     def settle_priority(self, engines: Sequence[Engine]) -> None:
         """Read its priority as `engines` would, and lower it to what its tenant may have."""
@@ -95,6 +98,9 @@ class RequestState:
         self.new_relay = partial(
             Relay, request.http, self.upstream.api, keep_alive=request.keep_alive
         )
+        self.spans = AttemptSpans(request.span)
+        self.prefill_counts = TokenCounts()  # What its first prefill said of the prompt.
+        self._whole_counts = TokenCounts()  # Those of a reply that is not streamed.
         self._tenant, self._priority = request.tenant, request.priority
         self._is_admitted = False
         self._waiter: Waiter | None = None
@@ -112,9 +118,14 @@ class RequestState:
         fleet, query = self.fleet, self.retry.next_query()
         if self.relay is not None or not query.seqs:
             return await fleet.plan_at_once(query, self._reserve)
+        with self.spans.current.child("queue") as span:
+            return await self._queue(query, span)
+
+    async def _queue(self, query: Query, span: Span) -> Plan | None:
+        fleet = self.fleet
         decision: asyncio.Future[Plan | ApiError | None] = asyncio.Future()
         is_retry = self._is_admitted
-        self.close()
+        self._leave_admission()
         priority = RETRY_PRIORITY if is_retry else self._priority
         waiter = Waiter(query, self._tenant, priority, partial(self._on_decision, decision))
         self._waiter = waiter
@@ -125,6 +136,7 @@ class RequestState:
         finally:
             fleet.admission.withdraw(waiter)
             waiter.on_done = _ignore  # In a cycle, the body would wait for the garbage collector.
+            span.set({"kvferry.queue.full_role": waiter.lacks})
             if waiter.lacks or not is_retry:
                 self._record_wait(waiter)
         if isinstance(outcome, ApiError):
@@ -151,6 +163,11 @@ class RequestState:
         self.record.decode, self._has_moved = target.url, True
         self.record.moves += 1
         self.fleet.telemetry.on_move("ok")
+        self.spans.end_move()
+
+    def on_move_failed(self, failure: Exception) -> None:
+        self.fleet.telemetry.on_move("failed")
+        self.spans.end_move(failure.cause if isinstance(failure, AttemptFailed) else failure)
 
     @asynccontextmanager
     async def send(
@@ -162,18 +179,25 @@ class RequestState:
         upstream: UpstreamRequest | None = None,
         stage: Stage = "required",
         handoff: str | None = None,
+        name: str | None = None,
     ) -> AsyncIterator[UpstreamReply]:
         """Send a request to an engine. Any failure of the engine raises AttemptFailed.
 
         `handoff` names the offer that it makes, which is cancelled unless the block ends normally.
+        `name` is that of its span.
         """
         self.retry.on_send(engine)
         if reservation := self._reservations.pop(engine, None):
             reservation.on_send()
+        upstream = upstream or self.upstream
+        name = name or ("decode" if upstream.api.has_last_event else "forward")
+        span = self.spans.current.child(name, engine.url)
         try:
-            async with self.fleet.send(engine, upstream or self.upstream, body, cost) as reply:
+            async with self.fleet.send(engine, span.parent_of(upstream), body, cost) as reply:
+                span.on_reply(reply.status)
                 yield reply
         except BaseException as error:  # Also the client's hang-up.
+            span.end(error)
             is_turned_away = isinstance(error, EngineBusy) and self.query.seqs == 1
             if handoff is not None and not (is_turned_away or isinstance(error, EngineUnreachable)):
                 self.fleet.abandon(engine, handoff)
@@ -181,6 +205,7 @@ class RequestState:
                 raise AttemptFailed(engine, error, stage) from None
             raise
         finally:
+            span.end()
             if reservation:
                 reservation.release()
                 # Soon rather than now, so that the queue sees whether the engine was busy.
@@ -212,6 +237,8 @@ class RequestState:
         if not reply.streamed:
             reply.check_whole()
             self.ticket = None
+            if self.upstream.api.has_last_event:  # Not a stored response that is read again.
+                self._whole_counts = read_counts(reply.head)
             return reply.to_response()
         self._is_resuming = self.relay is not None and not self._has_moved
         if self.relay is None:
@@ -246,6 +273,23 @@ class RequestState:
             self._release(engine)
 
     def close(self) -> None:
+        self._leave_admission()
+        self._record_counts()
+
+    def _record_counts(self) -> None:
+        """What the client was told comes first. Many clients ask for no usage."""
+        counts, query = self._whole_counts, self.query
+        if self.relay is not None and self.upstream.api.has_last_event:
+            counts = self.relay.counts.read()
+        counts = counts.filled_from(self.prefill_counts)
+        if self.resumer is not None:
+            counts = self.resumer.fill_counts(counts)
+        self.record.set_counts(counts)
+        if query.kept_keys and (secret := self.fleet.settings.secret):
+            tokens = counts.prompt or query.tokens
+            self.record.prefixes = hash_prefixes(query.kept_keys, tokens, secret)
+
+    def _leave_admission(self) -> None:
         if self._is_admitted:
             self.fleet.admission.on_finished(self._tenant)
             self._is_admitted = False

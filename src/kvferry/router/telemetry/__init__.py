@@ -1,1 +1,1 @@
-"""What an operator sees: metrics, the request log, /status and the status page."""
+"""What an operator sees: metrics, traces, the request log, /status and the status page."""

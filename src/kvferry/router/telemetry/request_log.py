@@ -1,11 +1,21 @@
 """What is recorded of each request, and its line in the request log."""
 
+import hashlib
+import hmac
 import json
 import logging
 import time
+from base64 import urlsafe_b64encode
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+
+from kvferry.router.api.usage import TokenCounts
 
 MAX_TEXT_CHARS = 300
+
+_ERRORS = ("stream_cut", "stream_error", "poisonous", "engines_busy")  # With a status below 500.
+_PREFIX_HASH_BYTES = 6
 
 request_log = logging.getLogger("kvferry.requests")
 
@@ -40,6 +50,35 @@ class RequestRecord:
     prompt_tokens: int | None = None  # The cached ones included.
     completion_tokens: int | None = None
     cached_tokens: int | None = None
+    trace_id: str | None = None  # If the router has sampled it.
+    prefixes: dict[str, int] | None = None  # From `hash_prefixes`.
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status >= 500 or self.error in _ERRORS
+
+    def set_counts(self, counts: TokenCounts) -> None:
+        self.prompt_tokens, self.completion_tokens, self.cached_tokens, id = counts
+        self.completion_id = id and id[:MAX_TEXT_CHARS]
+
+
+def hash_prefixes(shares: Mapping[int, float], tokens: int, secret: bytes) -> dict[str, int]:
+    """The tokens of each prefix key, under a name that only the secret's holder can compute.
+
+    With the keys themselves, a reader of the log could confirm a guess at a prompt.
+    """
+    hashed, keyed = {}, _keyed_hash(secret)
+    for key, share in shares.items():
+        digest = keyed.copy()
+        digest.update(key.to_bytes(8))
+        hashed[urlsafe_b64encode(digest.digest()).decode()] = int(share * tokens)
+    return hashed
+
+
+@lru_cache(1)
+def _keyed_hash(secret: bytes) -> "hashlib.blake2s":
+    key = hmac.digest(secret, b"kvferry request log", "sha256")
+    return hashlib.blake2s(key=key, digest_size=_PREFIX_HASH_BYTES)
 
 
 def log_requests_to(handler: logging.Handler) -> None:

@@ -73,6 +73,7 @@ class Enter(Call):
     route: str
     tenant: int
     body_bytes: int
+    request_id: str | None  # For the log, should the worker die.
 
 
 class Grow(Call):

@@ -42,7 +42,7 @@ class _Open:
 class _Holdings:
     """All that a worker has or waits for, by its ids."""
 
-    slots: dict[int, tuple[GateSlot, str, float]] = field(default_factory=dict)  # Route, arrival.
+    slots: dict[int, tuple[GateSlot, RequestRecord]] = field(default_factory=dict)
     bodies: dict[int, BodyHold] = field(default_factory=dict)  # Of admin requests.
     tasks: dict[int, asyncio.Task[None]] = field(default_factory=dict)
     waiters: dict[int, Waiter] = field(default_factory=dict)
@@ -105,8 +105,9 @@ class Session:
             self._end(id)
         for tenant in list(held.running.elements()):
             self._finish(tenant)
-        for id, (_, route, began_s) in list(held.slots.items()):
-            self._leave(id, RequestRecord(route, began_s, status=500, error="worker_died"))
+        for id, (_, record) in list(held.slots.items()):
+            record.status, record.error = 500, "worker_died"
+            self._leave(id, record)
         self.channel.close()
 
     def _on_message(self, message: messages.Message) -> None:
@@ -166,9 +167,11 @@ class Session:
     # The router's own limits.
 
     def _on_enter(self, message: messages.Enter) -> None:
-        slot = GateSlot(self._router.gate)
-        self._held.slots[message.id] = slot, message.route, time.monotonic()
-        slot.check_room(self._tenants[message.tenant])
+        slot, tenant = GateSlot(self._router.gate), self._tenants[message.tenant]
+        record = RequestRecord(message.route, time.monotonic(), message.request_id)
+        record.tenant = tenant.name if self._fleet.settings.tenants else None
+        self._held.slots[message.id] = slot, record
+        slot.check_room(tenant)
         self._on_grow(message)
 
     def _on_grow(self, message: messages.Enter | messages.Grow) -> None:

@@ -62,20 +62,23 @@ class _Hold:
 class _Slot(_Hold):
     """A `Slot` at the main process's gate."""
 
-    def __init__(self, link: Link, route: str) -> None:
+    def __init__(self, link: Link, record: RequestRecord) -> None:
         super().__init__(link)
-        self._route = route
+        self._route, self._request_id = record.route, _sendable(record.request_id)
 
     async def admit(self, tenant: Tenant, size: int) -> None:
-        link = self._link
-        await link.call(messages.Enter(self._id, self._route, link.tenants[tenant], size))
+        number = self._link.tenants[tenant]
+        await self._link.call(messages.Enter(self._id, self._route, number, size, self._request_id))
         self.size = size
 
     def leave(self, record: RequestRecord) -> None:
         for name in ("request_id", "traceparent", "model"):  # These are the client's own.
-            if text := getattr(record, name):
-                setattr(record, name, messages.encodable(text[:MAX_TEXT_CHARS]))
+            setattr(record, name, _sendable(getattr(record, name)))
         self._link.send(messages.Leave(self._id, record))
+
+
+def _sendable(text: str | None) -> str | None:
+    return text and messages.encodable(text[:MAX_TEXT_CHARS])
 
 
 class _WorkerRouter(Router):
@@ -94,7 +97,7 @@ class _WorkerRouter(Router):
         return self._fleet
 
     def _new_slot(self, record: RequestRecord) -> Slot:
-        return _Slot(self._link, record.route)
+        return _Slot(self._link, record)
 
     def _new_hold(self) -> Hold:
         return _Hold(self._link)

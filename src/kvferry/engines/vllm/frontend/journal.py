@@ -43,6 +43,8 @@ class RequestJournal:
         self.channel, self.generate_on_engine, self.config = channel, generate, config
         self._is_resumed = self._has_output = False
         self._prompts = self._prepared = 0
+        self._prompt_tokens = self._new_tokens = 0
+        self._replayed_tokens: dict[int, int] = {}  # In each part of the journal that it was sent.
 
     def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> Outputs:
         """As `AsyncLLM.generate`."""
@@ -53,6 +55,7 @@ class RequestJournal:
             params.stream_interval = _UNSTREAMED_INTERVAL
         one = _Prompt(self, self._prompts, prompt, params, request_id, options)
         self._prompts += 1
+        self._prompt_tokens += len(one.token_ids)
         outputs = self._outputs(one, is_streamed)
         return outputs if is_streamed else _joined(outputs)
 
@@ -62,6 +65,8 @@ class RequestJournal:
             for part in count():
                 entries, is_prepare = await self.channel.received(part)
                 self._is_resumed |= bool(entries) or is_prepare
+                if part not in self._replayed_tokens:
+                    self._replayed_tokens[part] = sum(map(_count_tokens, entries))
                 own = [one for one in entries if one.prompt == prompt.number]
                 if is_streamed and own and not part:
                     # A batch's usage has its first output's count, and replays begin in any order.
@@ -105,7 +110,10 @@ class RequestJournal:
                 return output
         # The router keeps the request on its former engine until it has seen a new output.
         is_awaited, self._has_output = self._is_resumed and not self._has_output, True
-        await self.channel.record(_entry_of(number, output), at_once=is_awaited)
+        entry = _entry_of(number, output)
+        self._new_tokens += _count_tokens(entry)
+        entry.totals = self._prompt_tokens, sum(self._replayed_tokens.values(), self._new_tokens)
+        await self.channel.record(entry, at_once=is_awaited)
         return output
 
 
@@ -127,7 +135,7 @@ class _Prompt:
         self._last: Entry | None = None
         self._ends_in_journal = False
         self._text, ids, embeds = extract_prompt_components(self._config.model_config, prompt)
-        self._token_ids = [0] * len(embeds) if ids is None else ids
+        self.token_ids = [0] * len(embeds) if ids is None else ids
 
     def add(self, entries: list[Entry]) -> None:
         for entry in entries:
@@ -145,7 +153,7 @@ class _Prompt:
             yield RequestOutput(
                 self._id,
                 self._text,
-                self._token_ids,
+                self.token_ids,
                 _to_vllm(entry.prompt_logprobs),
                 [_completion_of(delta) for delta in entry.deltas],
                 finished=self._ends_in_journal and entry is self._last,
@@ -177,7 +185,7 @@ class _Prompt:
 
     def _spare_tokens(self, index: int) -> int:
         """Those that no prefix cache keeps, less the last, which a request must run in any case."""
-        tokens = len(self._token_ids) + len(self._samples[index].token_ids)
+        tokens = len(self.token_ids) + len(self._samples[index].token_ids)
         return int((tokens - 1) % self._config.cache_config.block_size)
 
     def _fill_cache(self, index: int) -> Outputs:
@@ -213,7 +221,7 @@ class _Prompt:
 
     def _with_output(self, params: Any, output: list[int]) -> Any:
         if output:
-            check_output(output, len(self._token_ids), params.max_tokens, self._config)
+            check_output(output, len(self.token_ids), params.max_tokens, self._config)
             extras = params.extra_args or {}
             transfer = (extras.get("kv_transfer_params") or {}) | {OUTPUT: CheckedOutput(output)}
             params.extra_args = extras | {"kv_transfer_params": transfer}
@@ -268,6 +276,10 @@ def _entry_of(number: int, output: RequestOutput) -> Entry:
     ]
     counts = output.num_cached_tokens, output.num_cache_creation_tokens
     return Entry(number, deltas, *counts, _from_vllm(output.prompt_logprobs))
+
+
+def _count_tokens(entry: Entry) -> int:
+    return sum(len(delta.token_ids) for delta in entry.deltas)
 
 
 def _completion_of(delta: Delta) -> CompletionOutput:

@@ -10,6 +10,7 @@ from vllm.v1.request import RequestStatus
 from kvferry.engines.vllm.capture import is_capture_engine
 from kvferry.engines.vllm.scheduler.context import SchedulerContext
 from kvferry.engines.vllm.scheduler.requests import inputs_of, narrow_forcing, transfer_params
+from kvferry.engines.vllm.scheduler.spans import TransferSpans
 from kvferry.errors import Failure, TransferError
 from kvferry.protocol.coordinator import (
     BindingInputs,
@@ -45,7 +46,7 @@ class PullScheduler:
         self.failed: set[str] = set()  # loads whose failure vLLM has not taken yet
         self.quarantine = Quarantine(context)
         self.watch: SenderWatch[Any] = SenderWatch(context.coordinator)
-        self._context = context
+        self._context, self._spans = context, TransferSpans()
         self._uncounted: dict[Any, tuple[HandoffResult[Any], float]] = {}  # until when
         self._local_tokens: dict[Any, int] = {}
         self._loading: dict[Any, int] = {}  # how many tokens
@@ -140,6 +141,7 @@ class PullScheduler:
             request, StartPull(blocks, skip, tokens, request in self._early)
         )
         self._loading[request] = external_tokens
+        self._spans.on_started(request)
         if local_tokens:
             self._on_prefix_hit.add(request)
 
@@ -172,11 +174,12 @@ class PullScheduler:
         self._prefix_tokens.pop(request, None)
         self.watch.on_ended(ended)
         tokens = self._loading.pop(request, 0)
+        self._end_span(ended, cause.code, tokens)
         if cause.code == OK and isinstance(load, StartPull):
             self._count_success(ended, tokens)
             return True
         if cause is _LOST_PREFIX:
-            self.count_failure(request, cause.code, cause.detail, ended.began.inputs.is_prefix)
+            self._count_failure(request, cause.code, cause.detail, ended.began.inputs.is_prefix)
         elif cause.code in _OFFER_ENDED and not request.is_finished():
             self._uncounted[request] = ended, time.monotonic() + _ABORT_GRACE_S
         else:
@@ -189,6 +192,14 @@ class PullScheduler:
             self.failed.add(request.request_id)
             return False
         return load is not None
+
+    def _end_span(self, ended: HandoffResult[Any], code: str, tokens: int) -> None:
+        request, is_fetch = ended.request, ended.began.inputs.is_prefix
+        if code == OK:
+            self._spans.on_ended(request, is_fetch, OK, False, tokens, ended.verdict.outcomes)
+        else:
+            harmless = _harmless_outcome(ended, code)
+            self._spans.on_ended(request, is_fetch, harmless or code, has_failed=not harmless)
 
     def _count_success(self, ended: HandoffResult[Any], tokens: int) -> None:
         stats, outcomes = self._context.stats, ended.verdict.outcomes
@@ -208,16 +219,19 @@ class PullScheduler:
     def _count_failed_pull(self, ended: HandoffResult[Any]) -> None:
         request, cause = ended.request, ended.verdict.cause
         is_fetch = ended.began.inputs.is_prefix
-        was_aborted = request.status == RequestStatus.FINISHED_ABORTED
-        if cause.code == Failure.CANCELLED or (was_aborted and cause.code in _OFFER_ENDED):
-            outcome = UNNEEDED if ended.blocks is None else Failure.CANCELLED.value
+        if outcome := _harmless_outcome(ended, cause.code):
             self._context.stats.count(_counter(is_fetch), outcome)
             return
-        self.count_failure(request, cause.code, cause.detail, is_fetch)
+        self._count_failure(request, cause.code, cause.detail, is_fetch)
         assert isinstance(ended.began, ReservePull)
         self.watch.on_failed(ended, ended.began.ticket, time.monotonic())
 
     def count_failure(self, request: Any, code: str, detail: str, is_fetch: bool = False) -> None:
+        """Of a pull that fails before the ranks have heard of it."""
+        self._spans.on_ended(request, is_fetch, code, has_failed=True)
+        self._count_failure(request, code, detail, is_fetch)
+
+    def _count_failure(self, request: Any, code: str, detail: str, is_fetch: bool) -> None:
         self._context.stats.count(_counter(is_fetch), code)
         logger.warning(
             "request %r is recomputed because its %s failed: %s: %s",
@@ -226,6 +240,14 @@ class PullScheduler:
             code,
             detail,
         )
+
+
+def _harmless_outcome(ended: HandoffResult[Any], code: str) -> str | None:
+    """What a pull counts as, if it was given up and did not fail."""
+    was_aborted = ended.request.status == RequestStatus.FINISHED_ABORTED
+    if code == Failure.CANCELLED or (was_aborted and code in _OFFER_ENDED):
+        return UNNEEDED if ended.blocks is None else Failure.CANCELLED.value
+    return None
 
 
 def _counter(is_fetch: bool) -> str:

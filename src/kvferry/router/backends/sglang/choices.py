@@ -14,6 +14,7 @@ from aiohttp import web
 from kvferry.router.api import sse
 from kvferry.router.api.body import Body
 from kvferry.router.api.errors import ApiError
+from kvferry.router.api.usage import TokenCounts
 from kvferry.router.backends.base import EngineBackend
 from kvferry.router.backends.sglang.merge import Merger
 from kvferry.router.backends.sglang.runner import PromptPlacement, SglangRunner
@@ -41,6 +42,7 @@ class _ChoiceRelay(Relay):
     ) -> None:
         super().__init__(shared.request, shared.api, resumer, shared.keep_alive)
         self.stream, self._merger, self._index = shared.stream, merger, index
+        self._shared_counts = shared.counts
 
     async def end(self, error: ApiError | None) -> None:
         self.ended = True
@@ -55,6 +57,7 @@ class _ChoiceRelay(Relay):
             errors = (one for one in sse.payloads(data) if one.startswith(b'{"error"'))
             raise _ChoiceRefused(next(errors))
         if shown := self._merger.events(self._index, data):
+            self._shared_counts.add(shown)
             await self.stream.write(shown)
 
 
@@ -74,7 +77,7 @@ class MultiChoiceRequest:
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
         self._tasks = asyncio.TaskGroup()
         self._unstreamed: dict[int, bytes] = {}
-        self._records: list[RequestRecord] = []
+        self._records: dict[int, RequestRecord] = {}
 
     async def run(self) -> web.StreamResponse:
         try:
@@ -113,7 +116,7 @@ class MultiChoiceRequest:
 
     async def _start(self, index: int, body: Body, placement: PromptPlacement) -> None:
         await self._slots.acquire()
-        self._records.append(record := replace(self._request.record))
+        self._records[index] = record = replace(self._request.record)
         choice = replace(self._request, body=body, record=record)
         self._tasks.create_task(self._run_one(index, choice, placement))
         await asyncio.sleep(0)  # So that it counts as load when the next one is planned.
@@ -137,17 +140,35 @@ class MultiChoiceRequest:
         return self._relay.stream
 
     def _merge_records(self) -> None:
-        """The request is logged by its first choice."""
-        record, first = self._request.record, self._records[0]
+        """The request is logged by its first choice, but for its counts."""
+        record, first, records = self._request.record, self._records[0], self._records.values()
         for name in ("status", "handoff", "prefill", "decode", "queue_s", "prefill_s", "decode_s"):
             setattr(record, name, getattr(first, name))
-        record.retries = sum(one.retries for one in self._records)
-        record.resumes = sum(one.resumes for one in self._records)
-        record.moves = sum(one.moves for one in self._records)
-        times_s = [one.first_token_s for one in self._records if one.first_token_s is not None]
+        record.retries = sum(one.retries for one in records)
+        record.resumes = sum(one.resumes for one in records)
+        record.moves = sum(one.moves for one in records)
+        self._merge_counts()
+        times_s = [one.first_token_s for one in records if one.first_token_s is not None]
         record.first_token_s = min(times_s, default=None)
-        if times_s and not record.error and any(one.error for one in self._records):
+        if times_s and not record.error and any(one.error for one in records):
             record.error = "client_gone"
+
+    def _merge_counts(self) -> None:
+        """As in `usage`, a prompt counts once, however many samples it has."""
+        record, first, records = self._request.record, self._records[0], self._records
+        firsts = [one for index, one in records.items() if not index % len(self._prompts[0])]
+        counts = TokenCounts(
+            _total([one.prompt_tokens for one in firsts]),
+            _total([one.completion_tokens for one in records.values()]),
+            sum(one.cached_tokens or 0 for one in firsts) or first.cached_tokens,
+            self._relay.counts.read().id or first.completion_id,
+        )
+        record.set_counts(counts)
+        record.prefixes = first.prefixes if len(self._prompts) == 1 else None
+
+
+def _total(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _as_event(refusal: bytes) -> bytes:

@@ -121,6 +121,7 @@ class StreamMigration:
                 return None  # As when the last token ends inside a character.
             if (plan := await self._request.plan()) is None or plan.decode is self._source:
                 return None
+            self._request.spans.begin_move()
             return await self._run_pair(
                 plan, found.body, lambda: self._take_over(found, plan, limit)
             )
@@ -146,7 +147,7 @@ class StreamMigration:
         elif not isinstance(failure, TimeoutError):
             reason = "no other engine could be asked"
         logger.warning("a request stays on %s, as %s", self._source, reason)
-        self._request.fleet.telemetry.on_move("failed")
+        self._request.on_move_failed(failure)
 
 
 class _PausableReply(SglangReply):

@@ -18,6 +18,7 @@ from kvferry.router.api.endpoints import Chat, Messages
 from kvferry.router.api.errors import UpstreamError
 from kvferry.router.api.generate import Generate
 from kvferry.router.api.routes import PLAIN
+from kvferry.router.api.usage import read_counts
 from kvferry.router.backends.sglang.bodies import REQUEST_IDS, Room, without_room
 from kvferry.router.backends.sglang.generate import wants_prompt_logprobs, with_prompt_logprobs
 from kvferry.router.backends.sglang.generate_resume import GenerateResumer
@@ -133,13 +134,19 @@ class SglangRunner(AttemptRunner):
         request, engine, began_s = self.request, pair.prefill, time.monotonic()
         sent = pair.room.prefill_body(pair.body)
         upstream = replace(request.upstream, api=PLAIN, new_reply=SglangReply)
+        has_own_prompt = request.relay is None  # A continuation's has the answer so far in it.
         try:
-            async with request.send(engine, sent, pair.body.cost, upstream=upstream) as reply:
+            async with request.send(
+                engine, sent, pair.body.cost, upstream=upstream, name="prefill"
+            ) as reply:
                 hide_id_suffix(reply, pair.id_suffix)
                 _check_refusal(reply)
                 if reply.refused and not pair.is_answering:
                     self._check_fits_stream(reply)
                     raise _PrefillRefused(reply)
+                if has_own_prompt and request.prefill_counts.prompt is None:
+                    counts = read_counts(reply.head)
+                    request.prefill_counts = counts._replace(completion=None, id=None)
                 if _needs_prefill_reply(pair.body):
                     _check_generated(pair.body, reply)
                     pair.prefill_reply.set_result(reply.head)
@@ -199,6 +206,7 @@ class SglangRunner(AttemptRunner):
         if isinstance(failure.cause, Diverged) or not _HANDOFF_FAILED.search(text):
             return failure
         self.request.fleet.telemetry.on_failed_handoff(reason := _reason(failure).value)
+        self.request.spans.current.set({"kvferry.transfer.outcome": reason})
         engine.report(HealthEvent.SUSPECTED)
         cause = UpstreamError(f"its handoff failed as {reason}, says the {engine}: {text}")
         return AttemptFailed(peer, cause)

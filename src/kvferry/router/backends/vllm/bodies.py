@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from kvferry.router.api.body import TRANSFER_PARAMS, Body, Payload
 from kvferry.router.api.errors import UpstreamError
+from kvferry.router.api.usage import TokenCounts, read_counts
 
 Params = Mapping[str, object]
 
@@ -53,6 +54,12 @@ class PrefillResult:
             return self
         cached = {name: value for name, value in first.params.items() if name == _CACHED}
         return replace(self, params={**self.params, **cached}, usage=first.usage)
+
+    @property
+    def counts(self) -> TokenCounts:
+        """Its params have the cached tokens even if the engine's flags keep them out of `usage`."""
+        counts, cached = read_counts(b'{"usage":%b}' % self.usage), self.params.get(_CACHED)
+        return TokenCounts(counts.prompt, None, cached if type(cached) is int else counts.cached)
 
     @property
     def prompt_details(self) -> dict[str, object]:

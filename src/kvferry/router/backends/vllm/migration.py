@@ -160,6 +160,7 @@ class Migration:
     async def _move_to(self, target: Engine) -> web.StreamResponse:
         self._sent_outputs = self._running.journal.outputs
         self._target = target
+        self._request.spans.begin_move()
         async with asyncio.timeout(None) as self._on_target:
             self._allow(PREPARE_S, with_prefill=True)
             return await self._run_on_target(target, self)
@@ -181,4 +182,4 @@ class Migration:
         logger.warning(
             "a request stays on %s, as %s could not take it: %s", self.source, self._target, reason
         )
-        self._request.fleet.telemetry.on_move("failed")
+        self._request.on_move_failed(failure)

@@ -134,7 +134,13 @@ class VllmRunner(AttemptRunner):
         sent = prefill_body(body, handoff, overlap, hinted.params)
         upstream, sent = self._turn.lend(engine, hinted.upstream, sent)
         async with request.send(
-            engine, sent, request.query.cost, upstream=upstream, stage="optional", handoff=handoff
+            engine,
+            sent,
+            request.query.cost,
+            upstream=upstream,
+            stage="optional",
+            handoff=handoff,
+            name="prefill",
         ) as reply:
             self._check_not_refused(reply)
             hinted.on_answered()
@@ -146,7 +152,7 @@ class VllmRunner(AttemptRunner):
             return None
         record.handoff, request.ticket = handoff, result.ticket
         if self._first_prefill is None and not self._is_resuming:
-            self._first_prefill = result
+            self._first_prefill, request.prefill_counts = result, result.counts
         return result.counted_as(self._first_prefill or result)
 
     async def _decode(

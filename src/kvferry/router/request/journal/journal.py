@@ -2,8 +2,10 @@
 
 import zlib
 from bisect import bisect_right
+from contextlib import suppress
 
-from kvferry.protocol.journal import END
+from kvferry.protocol.journal import END, decode_entry
+from kvferry.router.api.usage import TokenCounts
 from kvferry.router.request.resume.base import BaseResumer
 
 MAX_BYTES = 64 << 20  # Of one journal in memory. A request that outgrows it goes on with none.
@@ -58,6 +60,7 @@ class Journal(BaseResumer):
         self.outputs = 0  # How many entries there are, most of which are one token.
         self.was_replayed = self._is_dropped = False
         self._known_outputs = 0
+        self._latest = b""  # Some entries, which are kept even when the rest is dropped.
 
     @property
     def is_spliced(self) -> bool:
@@ -68,6 +71,7 @@ class Journal(BaseResumer):
         return True
 
     def add_entries(self, entries: bytes) -> None:
+        self._latest = entries or self._latest
         if self._is_dropped:
             return
         self.entries.append(entries)
@@ -90,12 +94,19 @@ class Journal(BaseResumer):
     def can_resume(self) -> bool:
         return self.outputs > 0
 
+    def fill_counts(self, known: TokenCounts) -> TokenCounts:
+        with suppress(ValueError):
+            last = decode_entry(self._latest.removesuffix(END).rpartition(END)[2])
+            prompt, completion = last.totals or (None, None)
+            return known.filled_from(TokenCounts(prompt, completion, last.cached_tokens))
+        return known
+
     def change_strategy(self) -> bool:
         """A request whose client has nothing yet can start again."""
         if self.events.size_bytes or not self.outputs:
             return False
         self._clear()
-        self.was_replayed = False
+        self.was_replayed, self._latest = False, b""
         return True
 
     def _clear(self) -> None:

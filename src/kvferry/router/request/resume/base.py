@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 
+from kvferry.router.api.usage import TokenCounts
+
 
 class Diverged(Exception):
     """An engine's answer does not continue what the client was sent."""
@@ -36,6 +38,10 @@ class BaseResumer(ABC):
     @abstractmethod
     def change_strategy(self) -> bool:
         """After an attempt that diverged. True if the next one will be made in another way."""
+
+    def fill_counts(self, known: TokenCounts) -> TokenCounts:
+        """`known`, and what its record of the answer adds to that."""
+        return known
 
     def lacks_only_its_end(self) -> bool:
         """Whether the router can end the stream with no engine."""

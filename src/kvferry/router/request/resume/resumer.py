@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from kvferry.router.api import lenient_json, sse
 from kvferry.router.api.body import Body
 from kvferry.router.api.errors import UpstreamError
+from kvferry.router.api.usage import TokenCounts
 from kvferry.router.request.resume import bodies, chunks
 from kvferry.router.request.resume.base import BaseResumer
 from kvferry.router.request.resume.splice import Splice
@@ -66,6 +67,17 @@ class Resumer(BaseResumer):
         own = self._own
         options = _decode_options(own.raw("stream_options")) if own.has("stream_options") else {}
         return transcript.has_usage or not options.get("include_usage")
+
+    def fill_counts(self, known: TokenCounts) -> TokenCounts:
+        has_ids = self.first_body.has("return_token_ids")
+        if known.completion is not None or not has_ids or not self.can_resume():
+            return known
+        transcript = self._transcript
+        prompt = len(transcript.prompt) if self._own.prompts == 1 else 0
+        # vLLM keeps ids back along with reasoning that is not wanted.
+        has_all = self._own.raw("include_reasoning") != b"false"
+        output = sum(len(seen.tokens) for seen in transcript.choices.values()) if has_all else 0
+        return known.filled_from(TokenCounts(prompt or None, output or None))
 
     def change_strategy(self) -> bool:
         self._may_continue &= not self.continues
