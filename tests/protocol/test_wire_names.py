@@ -37,7 +37,7 @@ MESSAGES = {
     "cancel": (messages.Cancel, "handoff"),
     "settle": (messages.NoMoreOffers, "handoff"),
     "own": (messages.Own, "owner"),
-    "probe": (messages.StatusRequest, "dead_senders keys_since orders has_work sent_keys"),
+    "probe": (messages.StatusRequest, "dead_senders keys_since orders has_work sent_keys adapters"),
     "find": (messages.FindPrefix, "names known_tokens wait_ms running"),
     "found": (messages.PrefixFound, "ticket tokens is_busy"),
     "card": (
@@ -45,7 +45,7 @@ MESSAGES = {
         (
             "senders lease_s step_timeout_s step_s stopped faults stopping membership "
             "stages layouts quarantine_full occupancy unreached sharing "
-            "orders busy_routers old_routers sent_keys"
+            "orders busy_routers old_routers sent_keys adapters"
         ),
     ),
     "sources": (messages.SourceAddresses, "spans blocks"),
@@ -68,6 +68,8 @@ STRUCTS = {
     messages.Orders: "drain role",
     messages.DrainOrder: "version draining move",
     messages.RoleOrder: "version role",
+    messages.AdapterOrder: "version model name path",
+    messages.AdapterOrders: "digest orders",
     messages.SentKeys: "since added",
     messages.KeyChanges: "version added removed is_whole",
     journal.ServerInfo: "journal stores_responses api_servers responses",

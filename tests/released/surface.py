@@ -25,13 +25,21 @@ MODULES = {
 }
 
 
+def commands():
+    """By name, and those of a group too, as `lora load`."""
+    found = dict(typer.main.get_command(app).commands)
+    for name, group in list(found.items()):
+        found |= {f"{name} {own}": one for own, one in getattr(group, "commands", {}).items()}
+    return found
+
+
 def surface():
     lines = {f"transport {name}" for name in BUILT_IN}
     for name, chosen in MODULES.items():
         module = importlib.import_module(name)
         for member in chosen or module.__all__:
             lines.update(_of(f"{name}.{member}", getattr(module, member)))
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in commands().items():
         flags = [flag for one in command.params for flag in (*one.opts, *one.secondary_opts)]
         lines.update([f"command {name}", *(f"command {name} {flag}" for flag in flags)])
     for route in Router(Pool([]), print).app.router.routes():

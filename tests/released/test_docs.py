@@ -6,17 +6,19 @@ from pathlib import Path
 
 import msgspec
 import pytest
-import typer.main
 
-from kvferry.cli.app import app
 from kvferry.engines.sglang.settings import SglangSettings
 from kvferry.engines.vllm.settings import VllmSettings
+from tests.released.surface import commands
 
 ROOT = Path(__file__).parents[2]
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = commands()
 PAGES = {
     "up": ["quickstart", "deployment", "router", "operating"],
     "router": ["router", "operating"],
+    "logs": ["deployment"],
+    "down": ["deployment"],
+    "lora": ["operating"],
     "status": ["operating"],
     "drain": ["operating"],
     "role": ["operating"],
@@ -32,7 +34,7 @@ def page(name):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_flag_is_on_its_commands_page(command):
-    named = set(re.findall(r"--[a-z-]+", "".join(map(page, PAGES[command]))))
+    named = set(re.findall(r"--[a-z-]+", "".join(map(page, PAGES[command.split()[0]]))))
     spellings = [{*one.opts, *one.secondary_opts} for one in COMMANDS[command].params]
     assert [one for one in spellings if min(one).startswith("--") and not one & named] == []
 

@@ -11,7 +11,9 @@ import typer
 from kvferry.cli.bench import bench
 from kvferry.cli.capture import capture
 from kvferry.cli.control import drain, role
+from kvferry.cli.detached import down, logs
 from kvferry.cli.doctor import doctor
+from kvferry.cli.lora import lora
 from kvferry.cli.router import router
 from kvferry.cli.status import show_status
 from kvferry.cli.up import up
@@ -58,9 +60,10 @@ def _options(
     pass
 
 
-for command in (up, router, drain, role, bench, capture, doctor):
+for command in (up, router, drain, role, bench, capture, doctor, logs, down):
     app.command()(command)
 app.command("status")(show_status)
+app.add_typer(lora, name="lora")
 
 
 def split_engine_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -3,17 +3,13 @@
 import asyncio
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
 from kvferry.cli.options import ROUTER_URL
 from kvferry.errors import ConfigError
+from kvferry.launch.control import send_order
 from kvferry.launch.display import printable
 from kvferry.router import admin
-from kvferry.router.guards import control_token
-from kvferry.transfer.secret import load_secret
-from kvferry.utils.http import NoResponse, request
-from kvferry.utils.urls import base_url
 
 _TIMEOUT_S = 10
 _POLL_S = 0.2
@@ -133,19 +129,8 @@ async def _wait_until_drained(
 
 async def _send_to_all(routers: list[str], body: dict[str, object]) -> list[Any]:
     """Return the engine as each router sees it."""
-    key = control_token(load_secret().key)
-    engines: list[Any] = []
-    for router in routers:
-        try:
-            url = base_url(router) + admin.PATH
-            response = await request(
-                url, body, key=key, timeout_s=_TIMEOUT_S, follow_redirects=True
-            )
-            reply = msgspec.json.decode(response.body)
-            if response.status != 200:
-                raise ValueError(reply["error"]["message"])
-            engines += reply["engines"]
-        except (NoResponse, ValueError, LookupError, TypeError) as error:
-            reason = printable(str(error))
-            raise ConfigError(f"the request to the router at {router} failed: {reason}") from None
-    return engines
+    replies = [await send_order(router, admin.PATH, body, _TIMEOUT_S) for router in routers]
+    try:
+        return [engine for reply in replies for engine in reply["engines"]]
+    except (LookupError, TypeError):
+        raise ConfigError("--url does not name a kvferry router") from None

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 import uvloop
 
+from kvferry.cli.config import Config
 from kvferry.cli.router_flags import RouterFlags, with_router_flags
 from kvferry.launch import RouterOptions
 from kvferry.router import Engine, Pool, Role, Router, discovery, server, workers
@@ -29,7 +30,12 @@ Urls = Annotated[
 
 @with_router_flags
 def router(
-    prefill: Urls = None, decode: Urls = None, capture: Urls = None, *, flags: RouterFlags
+    prefill: Urls = None,
+    decode: Urls = None,
+    capture: Urls = None,
+    config: Config = None,
+    *,
+    flags: RouterFlags,
 ) -> None:
     """Run a router in front of engines that are already running.
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import typer
 from typer import Option
@@ -27,6 +27,8 @@ def _json_list(what: str) -> Any:
 @dataclass(frozen=True, repr=False)
 class RouterFlags:
     """Each field is a flag. One that is named as a field of `Settings` sets that field."""
+
+    JSON_LISTS: ClassVar = ("allowed-origins", "allowed-methods", "allowed-headers")
 
     host: Annotated[str, Option(help="The address that the router listens on.")] = HOST
     port: Annotated[int, Option(min=0, max=65535, help="The router's port; 0 picks one.")] = PORT
@@ -160,7 +162,7 @@ class RouterFlags:
             for one in fields(Settings)
             if (name := one.name.removesuffix("_s")) in flags  # A flag's name has no unit.
         }
-        for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
+        for name in (flag.replace("-", "_") for flag in self.JSON_LISTS):
             values[name] = _read_list(name, flags[name])
         values["overlap_tokens"] = self.overlap_tokens if self.overlap else None
         values["tenants"] = read_tenants(self.tenants) if self.tenants else ()

@@ -10,10 +10,13 @@ from typing import Annotated
 import typer
 
 from kvferry import launch
+from kvferry.cli.config import FOR_ALL, Config, engine_flags
+from kvferry.cli.detached import Name
 from kvferry.cli.router_flags import RouterFlags, with_router_flags
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
 from kvferry.launch.engines.base import flags_by_role
+from kvferry.launch.ray.detached import DEFAULT_NAME, detached_fleet
 from kvferry.router import Role
 from kvferry.transport import TRANSPORT_CHOICES, read_choice
 
@@ -22,6 +25,21 @@ _FROM_ENGINES = (
     *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"),
     *("sse_keep_alive_interval", "otlp_traces_endpoint"),
 )
+
+
+def _check_engine(name: str) -> str:
+    if name not in launch.ENGINES:
+        raise typer.BadParameter(f"{name!r} is not one of {', '.join(launch.ENGINES)}")
+    return name
+
+
+def _check_transport(choice: str) -> str:
+    try:
+        read_choice(choice)
+    except ConfigError as error:
+        raise typer.BadParameter(str(error)) from None
+    return choice
+
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model, or a directory.")]
 Prefill = Annotated[
@@ -45,10 +63,20 @@ Layers = Annotated[
     ),
 ]
 Engine = Annotated[
-    str, typer.Option(metavar="|".join(launch.ENGINES), help="The inference engine to run.")
+    str,
+    typer.Option(
+        metavar="|".join(launch.ENGINES),
+        callback=_check_engine,
+        help="The inference engine to run.",
+    ),
 ]
 Transport = Annotated[
-    str, typer.Option(metavar="|".join(TRANSPORT_CHOICES), help="The KV cache transport.")
+    str,
+    typer.Option(
+        metavar="|".join(TRANSPORT_CHOICES),
+        callback=_check_transport,
+        help="The KV cache transport.",
+    ),
 ]
 TrustedNetwork = Annotated[
     bool,
@@ -81,6 +109,12 @@ RayWait = Annotated[
         min=1, max=86400, help="Seconds to wait for Ray to place the engines.  [default: 30]"
     ),
 ]
+Detach = Annotated[
+    bool,
+    typer.Option(
+        "--detach", help="With --ray: run on the cluster's head, until `kvferry down` is given."
+    ),
+]
 RoleFlags = Annotated[
     list[str] | None,
     typer.Option(metavar="'FLAGS'", help="Engine flags for this role only, in quotes."),
@@ -91,6 +125,7 @@ RoleFlags = Annotated[
 def up(
     context: typer.Context,
     model: Model = launch.DEFAULT_MODEL,
+    config: Config = None,
     prefill: Prefill = None,
     decode: Decode = None,
     capture: Capture = 0,
@@ -106,6 +141,8 @@ def up(
     ray: Ray = None,
     ray_bundle: RayBundle = None,
     ray_wait: RayWait = None,
+    detach: Detach = False,
+    name: Name = DEFAULT_NAME,
     *,
     flags: RouterFlags,
 ) -> None:
@@ -117,6 +154,11 @@ def up(
     kvferry up Qwen/Qwen3-0.6B --decode 2 --decode-flags '-tp 2' -- --max-model-len 4096
     """
     serves = bool(prefill or decode or not capture)
+    for_all, by_role = _engine_flags(
+        context,
+        engine,
+        {"prefill": prefill_flags, "decode": decode_flags, "capture": capture_flags},
+    )
     options = launch.UpOptions(
         model,
         prefill or int(serves),
@@ -126,7 +168,7 @@ def up(
         transport,
         log_dir,
         demo,
-        context.obj,
+        for_all,
         resume=flags.resume,
         capture=capture,
         layers=layers,
@@ -134,25 +176,36 @@ def up(
         trusted_network=trusted_network,
         ray=_ray_options(ray, ray_bundle, ray_wait),
         router_workers=flags.workers,
-        role_flags=_split(
-            {"prefill": prefill_flags, "decode": decode_flags, "capture": capture_flags}
-        ),
+        role_flags=by_role,
         otlp_traces_endpoint=flags.otlp_traces_endpoint,
     )
     _check(options, flags)
     options = replace(options, router=_with_engines_values(flags, options, context).options())
-    logging.basicConfig(level=logging.WARNING, format="router: %(message)s")
-    raise typer.Exit(launch.up(options, Display(sys.stdout)))
+    if name != DEFAULT_NAME and not detach:
+        raise typer.BadParameter("it needs --detach", param_hint="--name")
+    if not detach:
+        logging.basicConfig(level=logging.WARNING, format="router: %(message)s")
+        raise typer.Exit(launch.up(options, Display(sys.stdout)))
+    if options.ray is None:
+        raise typer.BadParameter("it needs --ray", param_hint="--detach")
+    with detached_fleet(options.ray.address, name, Display(sys.stdout)) as fleet:
+        fleet.start(options)
 
 
-def _split(given: dict[Role, list[str] | None]) -> dict[Role, list[str]]:
-    words: dict[Role, list[str]] = {}
+def _engine_flags(
+    context: typer.Context, engine: str, given: dict[Role, list[str] | None]
+) -> tuple[list[str], dict[Role, list[str]]]:
+    """Those for all engines, and those for each role. Later ones win, so the file's come first."""
+    read, by_role = launch.ENGINES[engine].read_flags, {}
+    for_all = read(context.obj)
     for role, texts in given.items():
         try:
-            words[role] = [word for text in texts or () for word in shlex.split(text)]
+            words = [word for text in texts or () for word in shlex.split(text)]
         except ValueError as error:
             raise typer.BadParameter(str(error), param_hint=f"--{role}-flags") from None
-    return words
+        in_file = engine_flags(context, f"{role}-flags", engine)
+        by_role[role] = [*in_file, *for_all.also_in(read(in_file)), *read(words).words()]
+    return [*engine_flags(context, FOR_ALL, engine), *for_all.words()], by_role
 
 
 def _with_engines_values(
@@ -185,13 +238,6 @@ def _ray_options(
 
 
 def _check(options: launch.UpOptions, flags: RouterFlags) -> None:
-    try:
-        read_choice(options.transport)
-    except ConfigError as error:
-        raise typer.BadParameter(str(error), param_hint="--transport") from None
-    if options.engine not in launch.ENGINES:
-        problem = f"{options.engine!r} is not one of {', '.join(launch.ENGINES)}"
-        raise typer.BadParameter(problem, param_hint="--engine")
     if options.layers is not None and not options.capture:
         raise typer.BadParameter("it needs --capture", param_hint="--layers")
     if options.demo and not options.prefill:

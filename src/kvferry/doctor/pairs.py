@@ -21,7 +21,7 @@ def compare_secrets(checks: Sequence[EngineCheck]) -> Iterator[Finding]:
     elif others:
         # They may well agree with each other, which a test handoff shows.
         text = "the engines use a different secret than this host, so their ports were not checked"
-        remedy = f"Set {VARIABLE} to theirs. `kvferry up` generates one unless that is set."
+        remedy = f"Set {VARIABLE} to theirs. `kvferry up --ray` generates one unless that is set."
         yield Finding("warn", "secret", text, remedy)
 
 

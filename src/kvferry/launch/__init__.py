@@ -5,6 +5,7 @@ options     what the user can set; `machine` finds this host's cores and GPUs
 engines/    each engine's command line and environment, for vLLM and for SGLang
 supervisor  restarts one engine when it exits, and finds the cause in its log
 process     starts an engine on this host, under `reaper`; `ray/` does so on a Ray cluster
+control     sends an order, such as a drain, to a running router
 display     output to the terminal
 demo        sends one request and shows its handoff
 """

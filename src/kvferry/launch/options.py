@@ -42,10 +42,8 @@ class RouterOptions:
         loaded = load_secret(secret)
         settings = replace(self.settings, secret=loaded.key, loopback_only=loaded.loopback_only)
         if self.heartbeats:
-            sources = [
-                *sources,
-                discovery.Heartbeats(*self.heartbeats, secret, self.allow_unsigned),
-            ]
+            heartbeats = discovery.Heartbeats(*self.heartbeats, secret, self.allow_unsigned)
+            sources = [*sources, heartbeats]
         return Router(pool, cancel, settings, sources=sources, probing=self.probing)
 
     def url(self, listener: socket.socket) -> str:

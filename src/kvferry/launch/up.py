@@ -30,7 +30,7 @@ from kvferry.router import Router, listen, load_tls, on_stop_signals, workers
 from kvferry.router.telemetry.request_log import log_requests_to
 from kvferry.transfer import Canceller
 from kvferry.transfer.secret import VARIABLE as SECRET_VARIABLE
-from kvferry.transfer.secret import is_loopback
+from kvferry.transfer.secret import is_loopback, load_secret
 from kvferry.transport import unused_rdma
 
 _PROGRESS_S = 0.25
@@ -69,13 +69,18 @@ def up(options: UpOptions, display: Display) -> int:
 
 
 def _choose_secret(options: UpOptions) -> str | None:
-    """None means the user's key file, which a trainer on this host finds by itself."""
-    given = os.environ.get(SECRET_VARIABLE) or None
-    if given or not options.capture:
-        return given or secrets.token_hex(32)
-    if options.ray or not is_loopback(options.host):
-        raise ConfigError(f"trainers on other hosts need a secret: set {SECRET_VARIABLE}")
-    return None
+    """None means that each process reads the user's key file, and keeps to loopback."""
+    if given := os.environ.get(SECRET_VARIABLE):
+        return given
+    if options.capture:
+        if options.ray or not is_loopback(options.host):
+            raise ConfigError(f"trainers on other hosts need a secret: set {SECRET_VARIABLE}")
+        return None
+    # With the key file's, this user's other commands control the fleet. It stays on this host.
+    if not options.ray:
+        with suppress(ConfigError):  # Such as a read-only home. The fleet serves all the same.
+            return os.fsdecode(load_secret().key)
+    return secrets.token_hex(32)
 
 
 def _engine_values(options: UpOptions, flag: str) -> list[str | None]:

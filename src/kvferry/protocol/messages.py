@@ -18,6 +18,7 @@ MAX_BINDING_BYTES = 1024
 MAX_DETAIL_CHARS = 1000
 MAX_DEAD_SENDERS = 256
 MAX_STRIPES = 8
+MAX_ADAPTER_ORDERS = 512
 
 Binding = Annotated[bytes, msgspec.Meta(min_length=1, max_length=MAX_BINDING_BYTES)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
@@ -239,6 +240,22 @@ class Orders(msgspec.Struct, frozen=True, omit_defaults=True):
         return Orders(max(self.drain, other.drain), max(self.role, other.role))
 
 
+class AdapterOrder(msgspec.Struct, frozen=True, order=True):
+    """A LoRA adapter that every engine of a base model is to have, or not to have."""
+
+    version: OrderVersion
+    model: str
+    name: str
+    path: str  # If empty, it is to be unloaded.
+
+
+class AdapterOrders(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The digest of a copy of `protocol.adapters.AdapterTable`, and perhaps its content."""
+
+    digest: Binding
+    orders: Annotated[tuple[AdapterOrder, ...], msgspec.Meta(max_length=MAX_ADAPTER_ORDERS)] = ()
+
+
 class SentKeys(msgspec.Struct, frozen=True, omit_defaults=True):
     """The prefix keys of the prompts that a router has sent to a core since its last probe."""
 
@@ -255,6 +272,7 @@ class StatusRequest(_Message, tag="probe", frozen=True, omit_defaults=True):
     orders: Orders | None = None  # Those that the router obeys. An old router sends none.
     has_work: bool = False  # It has requests on the draining engine, or is about to send some.
     sent_keys: SentKeys | None = None  # for a core that cannot tell what it has cached
+    adapters: AdapterOrders | None = None  # if its table has any
 
 
 class FindPrefix(_Message, tag="find", frozen=True, omit_defaults=True):
@@ -339,6 +357,7 @@ class EngineStatus(_Message, tag="card", frozen=True):
     busy_routers: Count = 0  # that have work on it, or have yet to hear of its latest drain order
     old_routers: Count = 0  # that cannot hear of orders
     sent_keys: KeyChanges | None = None  # if the request had some
+    adapters: AdapterOrders | None = None  # if its table has any
 
     @property
     def is_stuck(self) -> bool:

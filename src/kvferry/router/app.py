@@ -34,7 +34,7 @@ from kvferry.router.tenants import Tenant
 
 _JSON = "application/json"
 
-OwnRoute = Literal["health", "status", "metrics", "control"]
+OwnRoute = Literal["health", "status", "metrics", "control", "adapters"]
 
 
 class _Call(NamedTuple):
@@ -114,6 +114,8 @@ class Router:
             fields = msgspec.to_builtins(self._telemetry.status(state))
         elif route == "control":
             fields = {"engines": await admin.control(self.pool, self._fleet.monitors, body)}
+        elif route == "adapters":
+            fields = await admin.control_adapters(self._fleet.monitors, body)
         else:
             self._check_health()
             fields = {"status": "ok"}
@@ -152,7 +154,8 @@ class Router:
             web.get("/health", self._health),
             web.get("/status", self._status),
             web.get("/metrics", self._metrics),
-            web.post(admin.PATH, self._control),
+            web.post(admin.PATH, partial(self._control, "control")),
+            web.post(admin.ADAPTERS_PATH, partial(self._control, "adapters")),
         ]
 
     async def _run_with_app(self, _: web.Application) -> AsyncIterator[None]:
@@ -237,8 +240,9 @@ class Router:
         headers = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
         return web.Response(body=await self.answer("metrics"), headers=headers)
 
-    async def _control(self, request: web.Request) -> web.Response:
-        guards.check_control(request, self._settings.secret)
+    async def _control(self, route: OwnRoute, request: web.Request) -> web.Response:
+        signed = guards.check_control(request, self._settings.secret)
         with closing(self._new_hold()) as hold:
             body = bytes(await limits.read_body(request, hold))
-        return web.json_response(text=(await self.answer("control", body)).decode())
+        guards.check_signed_body(signed, body)
+        return web.json_response(text=(await self.answer(route, body)).decode())

@@ -2,13 +2,17 @@
 
 import hashlib
 import hmac
+import time
 from collections.abc import Collection, Sequence
 
 from aiohttp import web
 
+from kvferry.protocol import signatures
 from kvferry.router.api.errors import ApiError
 from kvferry.router.settings import Settings
 from kvferry.router.tenants import Tenant
+
+MAX_SIGNATURE_AGE_S = 30
 
 _METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PUT")
 _SAFELISTED_HEADERS = ("accept", "accept-language", "content-language", "content-type")
@@ -101,14 +105,32 @@ def check_content_type(request: web.Request) -> None:
         raise ApiError(400, "invalid_content_type", message)
 
 
-def check_control(request: web.Request, secret: bytes | None) -> None:
+def check_control(request: web.Request, secret: bytes | None) -> signatures.Signed | None:
+    """Return the request's signature, if it has one in place of the secret or its token."""
     keys = () if secret is None else (secret, control_token(secret).encode())
-    if not any(hmac.compare_digest(one, key) for one in _given(request) for key in keys):
+    given = _given(request)
+    if any(hmac.compare_digest(one, key) for one in given for key in keys):
+        return None
+    if secret is None or not given[0].startswith(signatures.PREFIX.encode()):
         raise ApiError(401, "invalid_secret", "This route needs the router's KVFERRY_SECRET.")
+    if (signed := signatures.verify(secret, request.path, given[0])) is None:
+        raise _wrong_signature("The router does not use your key file. Set its KVFERRY_SECRET.")
+    if abs(time.time() - signed.time_s) > MAX_SIGNATURE_AGE_S:
+        raise _wrong_signature(f"The order was not signed in the last {MAX_SIGNATURE_AGE_S} s.")
+    return signed
+
+
+def check_signed_body(signed: signatures.Signed | None, body: bytes) -> None:
+    if signed is not None and not signed.covers(body):
+        raise _wrong_signature("The signature is that of another order.")
 
 
 def _is_plain(text: str) -> bool:
     return text.isascii() and text.isprintable()
+
+
+def _wrong_signature(message: str) -> ApiError:
+    return ApiError(401, "invalid_signature", message)
 
 
 def _wrong_key() -> ApiError:

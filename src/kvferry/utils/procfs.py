@@ -8,6 +8,8 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
+_LISTENING = "0A"
+
 
 class ProcessInfo(NamedTuple):
     """One process as /proc showed it. Its methods read /proc again, and are safe from pid reuse."""
@@ -54,6 +56,17 @@ def list_processes() -> list[ProcessInfo]:
         pids = map(int, filter(str.isdecimal, os.listdir("/proc")))
         return [process for pid in pids if (process := read_process(pid))]
     return []
+
+
+def listener_owners(port: int) -> set[int]:
+    """The users whose sockets listen on this TCP port, at any address."""
+    owners = set()
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError), open(f"/proc/net/{table}") as file:
+            for _, address, _, state, _, _, _, user, *_ in map(str.split, file):
+                if state == _LISTENING and address.endswith(f":{port:04X}"):
+                    owners.add(int(user))
+    return owners
 
 
 def descendants(pid: int) -> list[ProcessInfo]:

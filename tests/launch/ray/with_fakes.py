@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import sys
 import uuid
 from contextlib import ExitStack
 
@@ -20,6 +19,8 @@ from tests.launch.ray.cluster import (
     url_of,
 )
 from tests.support.waiting import wait_until
+
+DETACH = "up", "--ray", "--detach", "--port=0"
 
 
 @pytest.fixture(scope="module")
@@ -182,13 +183,12 @@ def assert_not_logged(secret, *folders):
 
 @pytest.fixture
 def detached(cluster, tmp_path):
-    """Runs `python -m kvferry.launch.ray` to its end."""
+    """Runs a command to its end."""
 
     def detached(*words, status=0):
         (folder := tmp_path / uuid.uuid4().hex).mkdir()
         env = cluster.env | {"KVFERRY_SECRET": "open-sesame"}
-        program = (sys.executable, "-m", "kvferry.launch.ray")
-        command = stack.enter_context(Command(words, folder, env, program))
+        command = stack.enter_context(Command(words, folder, env))
         assert command.wait_exit(120) == status and "Traceback" not in command.output, (
             command.output
         )
@@ -203,11 +203,18 @@ def detached(cluster, tmp_path):
 def test_a_detached_fleet_outlives_its_command_and_every_node_but_the_head(
     cluster, detached, tmp_path
 ):
-    command = detached("start", "--port=0", f"--log-dir={tmp_path}/logs", "--", "--seed", "7")
+    config = tmp_path / "fleet.yaml"
+    config.write_text(
+        "ray: true\nport: 0\nlog-dir: logs\nmax-body-bytes: 99\nengine-key: hush-hush"
+    )
+    command = detached("up", "--detach", "--config", config, "--decode-flags", "--seed 7")
     command.wait_serving()
-    assert cluster.nodes[HEAD].server_of(command.url).cmdline()[-3:] == ["--", "--seed", "7"]
-    assert "is already running" in detached("start", status=1).output
-    assert "no fleet named 'other'" in detached("--name=other", "stop", status=1).output
+    assert "hush" not in str(cluster.nodes[HEAD].server_of(command.url).cmdline())
+    assert any("--seed" in one.cmdline() for one in cluster.engine_processes())
+    large = httpx.post(f"{command.url}/v1/completions", json={"prompt": "a" * 99}, trust_env=False)
+    assert large.status_code == 413
+    assert "is already running" in detached(*DETACH, status=1).output
+    assert "no fleet named 'other'" in detached("down", "--name=other", status=1).output
 
     for host in list(cluster.nodes)[1:]:
         cluster.remove(host)
@@ -217,18 +224,18 @@ def test_a_detached_fleet_outlives_its_command_and_every_node_but_the_head(
     httpx.post(f"{command.url}/v1/completions", json=body, trust_env=False).raise_for_status()
     assert "decode-0 was lost" in detached("logs").output
 
-    assert "Stopping once requests in flight end" in detached("stop").output
+    assert "Stopping once requests in flight end" in detached("down").output
     assert "got SIGTERM" in (tmp_path / "logs/decode-0.log").read_text()
     assert cluster.engine_processes() == []
     assert_not_logged("open-sesame", cluster.home, tmp_path)
 
 
 def test_a_detached_fleet_that_has_ended_says_why_and_frees_its_name(cluster, detached):
-    assert "No such option" in detached("start", "--nonsense", status=1).output
-    command = detached("start", "--port=0")
+    assert "must be JSON like" in detached(*DETACH, "--ray-bundle=8", status=1).output
+    command = detached(*DETACH)
     command.wait_serving()
     cluster.nodes[HEAD].server_of(command.url).kill()
     wait_until(lambda: not cluster.engine_processes(), "the engines to end", 120)
     assert "killed by SIGKILL" in detached("logs", status=1).output
-    detached("start", "--port=0")
-    detached("stop")
+    detached(*DETACH)
+    detached("down")

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable
 
 from msgspec.structs import replace
 
-from kvferry.protocol.messages import EngineStatus, Orders, StatusRequest
+from kvferry.protocol.adapters import AdapterTable
+from kvferry.protocol.messages import AdapterOrders, EngineStatus, Orders, StatusRequest
 
 # Several probe intervals. A router whose host has vanished never closes its connection.
 ROUTER_SILENCE_S = 5.0
@@ -24,7 +25,7 @@ class OrderBook:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._lock = threading.Lock()
-        self._orders = Orders()
+        self._orders, self._adapters = Orders(), AdapterTable()
         self._routers: dict[Hashable, tuple[Orders | None, bool, float]] = {}  # Their last probes.
 
     @property
@@ -37,6 +38,14 @@ class OrderBook:
             before, self._orders = self._orders, self._orders.merge(request.orders)
             if self._orders != before:
                 logger.info("this engine now holds %s", self._orders)
+
+    def exchange_adapters(self, request: StatusRequest) -> AdapterOrders | None:
+        """Take the router's orders for adapters, and return what it is to be told of ours."""
+        if request.orders is None:  # An old router would be sent the whole table each time.
+            return None
+        with self._lock:
+            self._adapters.merge(request.adapters.orders if request.adapters else ())
+            return self._adapters.for_peer(request.adapters.digest if request.adapters else b"")
 
     def on_closed(self, router: Hashable) -> None:
         with self._lock:

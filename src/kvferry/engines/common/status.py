@@ -88,6 +88,8 @@ class StatusServer:
             self._on_probe(channel, request := expected(message, StatusRequest))
             self.orders.on_probe(channel, request)
             status = self.orders.add_to(self._with_keys(self._get_status(), request.keys_since))
+            if adapters := self.orders.exchange_adapters(request):
+                status = replace(status, adapters=adapters)
             if request.sent_keys is not None:
                 status = replace(status, sent_keys=self._exchange(request.sent_keys))
             channel.send(replace(status, layouts=()) if status.layouts == sent else status)

@@ -33,6 +33,11 @@ RESERVED_FLAGS = {
     "--ssl-keyfile": _LOOPBACK_HTTP,
     "--ssl-certfile": _LOOPBACK_HTTP,
 }
+# vLLM's other switches have a form with `--no-`, which SGLang's lack.
+_VLLM_ONLY_ON = (
+    *("disable-log-stats", "aggregate-engine-logging", "headless", "grpc"),
+    "data-parallel-multi-port-external-lb",
+)
 _FLAG = re.compile(r"--?[A-Za-z]")  # Not a negative number.
 
 
@@ -118,6 +123,17 @@ class EngineFlags:
     def words(self, *without: str) -> list[str]:
         """The command line again, without the named flags."""
         return [word for flag in self._flags if flag.name not in without for word in flag.words]
+
+
+def spell_flag(engine: str, key: str, value: bool | list[str]) -> list[str]:
+    """The words for one key of an engine's YAML file."""
+    flag = f"-{key}" if engine == "vllm" and f"-{key}" in _VLLM_ALIASES else f"--{key}"
+    if value is False:
+        can_negate = engine == "vllm" and key not in _VLLM_ONLY_ON
+        return [f"--no-{key}"] if can_negate else []
+    if value is True:
+        return [flag]
+    return [f"{flag}={value[0]}"] if len(value) == 1 else [flag, *value] if value else []
 
 
 def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

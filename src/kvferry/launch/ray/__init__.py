@@ -5,5 +5,5 @@ cluster    the connection, and a placement group with an actor for each engine
 actor      that actor, which runs the engine on its node
 process    the launcher that drives an actor, and tells the router the engine's address
 detached   `up` itself in an actor on the head, so that it outlives whoever started it
-__main__   the command for that
+__main__   the process that this actor runs
 """

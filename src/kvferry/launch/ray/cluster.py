@@ -34,8 +34,7 @@ class RayDeployment:
     """The engines that `up` runs on Ray. Bad options raise ConfigError here, before connecting."""
 
     def __init__(self, options: UpOptions, settings: RayOptions, env: Mapping[str, str]) -> None:
-        if Path(options.model).exists():  # Actors have other working directories.
-            options = replace(options, model=os.path.abspath(options.model))
+        options = with_absolute_model(options)
         self._options, self._settings, self._env = options, settings, env
         self._given = resources.read_bundle(settings.bundle)
         self.plans = ENGINES[options.engine].plan_engines(options, Machine(cores=1), {})
@@ -86,6 +85,12 @@ class RayDeployment:
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             raise ConfigError(resources.explain_shortage(bundles, placed, nodes))
         return groups
+
+
+def with_absolute_model(options: UpOptions) -> UpOptions:
+    """Actors have other working directories."""
+    is_local = Path(options.model).exists()
+    return replace(options, model=os.path.abspath(options.model)) if is_local else options
 
 
 def require_ray() -> None:

@@ -8,19 +8,28 @@ import asyncio
 import os
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
+from kvferry.launch.options import RayOptions, UpOptions
 from kvferry.launch.process import REAPER_COMMAND, LocalProcess, describe_exit
 from kvferry.launch.ray import resources
 from kvferry.launch.ray.actor import SHELL_WRAPPER, PollResult, poll_log
+from kvferry.launch.ray.cluster import choose_address, connected, require_ray, with_absolute_model
+
+DEFAULT_NAME = "default"
 
 _NAMESPACE = "kvferry"
 _ON_THE_HEAD = {"node:__internal_head__": 0.001}
 _SERVING = b"\nServing at "
-_UP = (sys.executable, "-P", "-m", "kvferry", "up", "--ray=auto")
+_UP = (sys.executable, "-P", "-m", "kvferry.launch.ray")
 
 
 class UpActor:
@@ -31,14 +40,17 @@ class UpActor:
         self._process: LocalProcess | None = None
         self._exited: asyncio.Task[str] | None = None
 
-    async def start(self, words: Sequence[str], sent: Mapping[str, str]) -> None:
+    async def start(self, options: bytes, sent: Mapping[str, str]) -> None:
         import ray
 
+        # Not on the command line, where every user of the head could read the API keys.
+        with tempfile.NamedTemporaryFile(prefix="kvferry-", delete=False) as file:
+            file.write(options)
         # `up` passes these on, so the head's own devices must not win.
         env = {**os.environ, **sent}
         env["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
         reaper = await asyncio.create_subprocess_exec(
-            *(*SHELL_WRAPPER, *REAPER_COMMAND, *_UP, *words),
+            *(*SHELL_WRAPPER, *REAPER_COMMAND, *_UP, file.name),
             env=env,
             stdin=asyncio.subprocess.PIPE,
             stdout=self._log,
@@ -70,7 +82,7 @@ class DetachedUp:
     def __init__(self, name: str, display: Display) -> None:
         self._name, self._display = name, display
 
-    def start(self, words: Sequence[str], env: Mapping[str, str]) -> None:
+    def start(self, up: UpOptions) -> None:
         """Return once it serves, or has failed to."""
         import ray
 
@@ -81,7 +93,7 @@ class DetachedUp:
                 raise ConfigError(f"{self._name!r} is already running. Stop it, or give --name.")
             ray.kill(old)
         actor = ray.remote(UpActor).options(**options).remote()
-        ray.get(actor.start.remote(list(words), resources.forwarded(env)))
+        ray.get(actor.start.remote(encode_for_head(up), resources.forwarded(os.environ)))
         log = b""
         while _SERVING not in log:
             result = self._show(actor, len(log))
@@ -89,7 +101,7 @@ class DetachedUp:
             if result.exit_reason is not None:
                 ray.kill(actor)
                 raise ConfigError(f"`up` {result.exit_reason}")
-        self._display.say("That is on the cluster's head. It runs on until you give `stop`.")
+        self._display.say("That is on the cluster's head. It runs on until `kvferry down`.")
 
     def logs(self) -> None:
         actor, offset = self._get(), 0
@@ -129,3 +141,28 @@ class DetachedUp:
         if (actor := self._find()) is None:
             raise ConfigError(f"this cluster has no fleet named {self._name!r}")
         return actor
+
+
+def encode_for_head(options: UpOptions) -> bytes:
+    """The actor has another working directory, and knows its cluster."""
+    options = replace(options, ray=replace(options.ray or RayOptions(), address="auto"))
+    return msgspec.json.encode(
+        with_absolute_model(options), enc_hook=lambda path: str(Path(path).absolute())
+    )
+
+
+@contextmanager
+def detached_fleet(address: str, name: str, display: Display) -> Iterator[DetachedUp]:
+    if not name:
+        raise ConfigError("--name must not be empty")
+    address = choose_address(address, os.environ)
+    require_ray()
+    with connected(address):
+        from ray.exceptions import RayError
+
+        try:
+            yield DetachedUp(name, display)
+        except RayError as error:
+            raise ConfigError(
+                f"the actor on the head failed. It needs this version of kvferry. Ray says: {error}"
+            ) from None

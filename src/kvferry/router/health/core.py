@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from kvferry.errors import Failure, TransferError
+from kvferry.protocol.adapters import AdapterTable
 from kvferry.protocol.ids import new_id
 from kvferry.protocol.messages import (
     MAX_DEAD_SENDERS,
@@ -46,6 +47,7 @@ class CoreNews:
     on_keys: Callable[[PrefixCache, KeyChanges], None] = lambda *_: None
     on_sent_keys: Callable[[Rank, KeyChanges], None] = lambda *_: None
     dead_senders: dict["CoreMonitor", list[str]] = field(default_factory=dict)  # Their epochs.
+    adapters: AdapterTable = field(default_factory=AdapterTable)
     told: dict["CoreMonitor", set[str]] = field(default_factory=dict)  # The epochs that each holds.
 
     def dead_epochs(self) -> tuple[str, ...]:
@@ -83,10 +85,15 @@ class CoreMonitor:
         self._rank: Rank | None = None
         self._sent_version = 0  # Of the rank's keys, as far as the router has them.
         self._orders: Orders | None = None  # Those that the core is known to hold.
+        self._adapters_digest: bytes | None = None  # Of its table. An old core has none.
 
     @property
     def holds_orders(self) -> bool:
         return self.answers and self._orders == self._engine.orders
+
+    @property
+    def holds_adapters(self) -> bool:
+        return self.answers and self._adapters_digest == self._news.adapters.digest
 
     @property
     def has_work(self) -> bool:
@@ -99,14 +106,15 @@ class CoreMonitor:
         )
 
     async def deliver(self) -> None:
-        """Give the core the engine's orders now. If that fails, a later probe does it."""
+        """Exchange orders with the core now. If that fails, a later probe does it."""
         if not self.answers or self._orders is None:
             return
         # On a connection of its own, since a probe may be under way.
         client = StatusClient(self._address, self._secret.key)
         with closing(client), suppress(OSError, TransferError):
             async with stall_tolerant_timeout(self._probing.silence_s):
-                self._take_orders(await client.ask(orders=self._engine.orders))
+                adapters = self._news.adapters.for_peer(self._adapters_digest)
+                self._take_orders(await client.ask(orders=self._engine.orders, adapters=adapters))
 
     async def run(self) -> None:
         """Runs until it is cancelled, or knows that the port will never answer."""
@@ -193,6 +201,7 @@ class CoreMonitor:
                 engine.orders,
                 engine.draining and engine.has_work,
                 self._take_untold_keys(),
+                self._news.adapters.for_peer(self._adapters_digest),
             )
         except BaseException:
             told.pop(self, None)
@@ -237,6 +246,8 @@ class CoreMonitor:
         if status.orders is not None:
             self._orders = status.orders.merge(self._orders)
             self._engine.obey(status.orders)
+            self._adapters_digest = status.adapters.digest if status.adapters else b""
+            self._news.adapters.merge(status.adapters.orders if status.adapters else ())
 
     def _update_cache(self, status: EngineStatus) -> None:
         if status.sharing is None or (keys := status.sharing.keys) is None:

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from kvferry.protocol.messages import AdapterOrder
 from kvferry.protocol.tickets import Endpoint, Ticket
 from kvferry.router.api.errors import is_exhaustion
 from kvferry.router.health.abandoned import AbandonedHandoffs
+from kvferry.router.health.adapters import LOAD_TIMEOUT_S, AdapterLoader, AdapterRefused, Listed
 from kvferry.router.health.core import CoreMonitor, CoreNews
 from kvferry.router.health.engine import Engine, EngineKind, Role
 from kvferry.router.health.metrics import EngineMetrics
@@ -36,6 +38,8 @@ logger = logging.getLogger(__name__)
 class ModelCard(msgspec.Struct):
     id: str
     owned_by: object = None
+    parent: object = None  # Only an adapter has one.
+    root: object = None  # Its path.
 
 
 class ModelList(msgspec.Struct):
@@ -83,6 +87,12 @@ class Prober:
         """Why an engine that passes its health check still cannot serve."""
         return None
 
+    async def send_adapter_order(
+        self, client: ProbeClient, order: AdapterOrder, is_listed: bool
+    ) -> None:
+        """Load, replace or unload an adapter, or raise AdapterRefused or OSError."""
+        raise AdapterRefused(f"kvferry cannot load adapters on {self.kind.title} engines")
+
     async def has_saved_state(self, engine: Engine) -> bool:
         """For a draining engine that has no work. It is drained only once this is true."""
         return True
@@ -104,6 +114,13 @@ class EngineMonitor:
     ) -> None:
         self.engine, self.client = engine, client
         self.abandoned = AbandonedHandoffs(engine, self._cancel_handoff)
+        self.adapters = AdapterLoader(
+            engine,
+            news.adapters,
+            self._read_adapters,
+            self._send_adapter_order,
+            self._publish_models,
+        )
         self._schedule, self._probers, self._secret = schedule, probers, secret
         self._cancel, self._on_scrape, self._news = cancel, on_scrape, news
         self._cores: dict[Endpoint, tuple[CoreMonitor, asyncio.Task[None]]] = {}
@@ -121,6 +138,10 @@ class EngineMonitor:
     @property
     def cores(self) -> list[CoreMonitor]:
         return [core for core, _ in self._cores.values()]
+
+    @property
+    def listed_adapters(self) -> Listed:
+        return {model.id: str(model.root) for model in self._models if model.parent}
 
     async def run(self) -> None:
         """Runs until the engine is unlisted and idle."""
@@ -213,8 +234,13 @@ class EngineMonitor:
             return
         if fault := await self._prober.find_fault(self, was_ready):
             engine.mark_dead(fault)  # A paused engine may keep its requests open.
+            return
+        if not was_ready:  # So that it has its adapters before it gets a request.
+            await self.adapters.catch_up(anew=True)
+        elif self.adapters.is_due:
+            self._tasks.create_task(self.adapters.catch_up())
         # What went wrong while we waited for these answers is newer than they are.
-        elif not (was_ready or engine.health.down_count > down_count or self._has_core_problem()):
+        if not (was_ready or engine.health.down_count > down_count or self._has_core_problem()):
             engine.mark_ready()
             self.abandoned.on_ready()
 
@@ -267,9 +293,28 @@ class EngineMonitor:
 
     def _take_models(self, body: bytes) -> None:
         self._models = msgspec.json.decode(body, type=ModelList).data
-        self.engine.update(models=[model.id for model in self._models])
+        self._publish_models()
         if self.engine.state != "ready":  # Otherwise the metrics, which may know more, decide.
             self._detect("")
+
+    def _publish_models(self) -> None:
+        hidden = self.adapters.failed_names & self.listed_adapters.keys()
+        self.engine.update(models=[model.id for model in self._models if model.id not in hidden])
+
+    async def _read_adapters(self) -> Listed:
+        async with self._scraping:
+            status, body = await self.client.ask("/v1/models")
+            try:
+                if status != 200:
+                    raise ValueError(f"it answered {status}")
+                self._take_models(body)
+            except (ValueError, RecursionError) as error:
+                raise AdapterRefused(f"its /v1/models cannot be read: {error}") from None
+        return self.listed_adapters
+
+    async def _send_adapter_order(self, order: AdapterOrder, is_listed: bool) -> None:
+        patient = replace(self.client, timeout_s=LOAD_TIMEOUT_S)
+        await self._prober.send_adapter_order(patient, order, is_listed)
 
     def _take_metrics(self, body: bytes) -> None:
         self._detect(text := body.decode(errors="replace"))

@@ -8,6 +8,7 @@ from typing import TypeVar
 from kvferry.errors import TransferError
 from kvferry.protocol import frames, handshake
 from kvferry.protocol.messages import (
+    AdapterOrders,
     Challenge,
     EngineStatus,
     Message,
@@ -37,9 +38,12 @@ class StatusClient:
         orders: Orders | None = None,
         has_work: bool = False,
         sent_keys: SentKeys | None = None,
+        adapters: AdapterOrders | None = None,
     ) -> EngineStatus:
         """Raises OSError or TransferError."""
-        request = StatusRequest(dead_senders, keys_since, orders or Orders(), has_work, sent_keys)
+        request = StatusRequest(
+            dead_senders, keys_since, orders or Orders(), has_work, sent_keys, adapters
+        )
         if self._writer is not None:
             with suppress(OSError, TransferError):  # One dropped connection says nothing.
                 return await self._ask(request)

@@ -1,17 +1,19 @@
-"""The ASGI middleware that gives each of a router's requests a journal, and shares responses."""
+"""The ASGI middleware that gives each of a router's requests a journal, and adds our routes."""
 
 from contextvars import ContextVar
 from typing import Any
 
 import msgspec
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvferry.engines.vllm import patches
+from kvferry.engines.vllm.frontend.adapters import AdapterRoute
 from kvferry.engines.vllm.frontend.channel import JournalChannel
 from kvferry.engines.vllm.frontend.journal import Outputs, RequestJournal
 from kvferry.engines.vllm.frontend.store_routes import StoreRoutes
-from kvferry.protocol import journal, responses
+from kvferry.protocol import adapters, journal, responses
 
 _HEADER = journal.HEADER.encode()
 _MAX_LENGTH_DIGITS = 15
@@ -26,6 +28,7 @@ class Middleware:
         self._app = app
         self._generate: Any = None  # vLLM's own
         self._info = journal.ServerInfo(journal.VERSION)
+        self._adapters = AdapterRoute()
         self._serve_http: ASGIApp | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,8 +49,10 @@ class Middleware:
         return StoreRoutes(app, serving, state.engine_client) if shares else app
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in (journal.INFO_PATH, scope.get("root_path", "") + journal.INFO_PATH):
+        if _is_at(scope, journal.INFO_PATH):
             await JSONResponse(msgspec.to_builtins(self._info))(scope, receive, send)
+        elif _is_at(scope, adapters.PATH):
+            await (await self._adapters.answer(Request(scope, receive)))(scope, receive, send)
         elif (length := dict(scope["headers"]).get(_HEADER)) is None or _runs_tools(scope):
             await self._app(scope, receive, send)
         elif length.isdigit() and len(length) <= _MAX_LENGTH_DIGITS:
@@ -79,6 +84,10 @@ class Middleware:
         patches.restore_output_in_detokenizers(engine)
         engine.generate = generate_with_journal
         return generate
+
+
+def _is_at(scope: Scope, path: str) -> bool:
+    return scope["path"] in (path, scope.get("root_path", "") + path)
 
 
 def _runs_tools(scope: Scope) -> bool:

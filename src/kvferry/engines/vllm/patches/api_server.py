@@ -1,4 +1,4 @@
-"""Patches of the API server: its middleware, its detokenizers and its stored responses."""
+"""Patches of the API server: its middleware, detokenizers, adapters and stored responses."""
 
 import functools
 import threading
@@ -59,6 +59,15 @@ def response_server(state: Any) -> Any:
 def can_share_responses(serving: Any) -> bool:
     names = ("response_store", "msg_store", "event_store", "background_tasks")
     return all(isinstance(getattr(serving, name, None), dict) for name in names)
+
+
+async def load_adapter(models: Any, name: str, path: str) -> None:
+    """Under a new number, so that requests which run with the name's earlier weights keep them."""
+    from vllm.lora.request import LoRARequest
+
+    request = LoRARequest(lora_name=name, lora_int_id=models.lora_id_counter.inc(1), lora_path=path)
+    await models.engine_client.add_lora(request)
+    models.lora_requests[name] = request
 
 
 def count_api_servers(config: VllmConfig) -> int:

@@ -9,8 +9,13 @@ from kvferry.router.scheduling.pool import Pool
 
 def listed_name(pool: Pool, model: str | None) -> str | None:
     """SGLang names an adapter as `base:adapter`."""
-    base = (model or "").partition(":")[0]
-    return base if model not in pool.models and base in pool.models else model
+    base, _, adapter = (model or "").partition(":")
+    if model in pool.models or base not in pool.models:
+        return model
+    # An engine may also load one that it does not list, if it has evicted it.
+    having = pool.ready(adapter) if adapter in pool.models else ()
+    can_serve = {engine.role for engine in having} >= {"prefill", "decode"}
+    return adapter if can_serve and all(base in engine.models for engine in having) else base
 
 
 def check_model(pool: Pool, model: str | None) -> None:

@@ -3,9 +3,11 @@
 from aiohttp import web
 
 from kvferry.protocol.journal import INFO_PATH, ServerInfo
+from kvferry.protocol.messages import AdapterOrder
 from kvferry.router.api import sse
 from kvferry.router.api.tokens import Tokens
 from kvferry.router.backends.base import EngineBackend
+from kvferry.router.backends.vllm.adapters import send_order
 from kvferry.router.backends.vllm.early_tickets import EarlyTickets
 from kvferry.router.backends.vllm.fault_tolerance import FaultTolerance
 from kvferry.router.backends.vllm.response_copies import ResponseCopier
@@ -50,6 +52,11 @@ class VllmBackend(EngineBackend):
 
     async def find_fault(self, monitor: EngineMonitor, was_ready: bool) -> str | None:
         return await self._fault_tolerance.find_fault(monitor, was_ready)
+
+    async def send_adapter_order(
+        self, client: ProbeClient, order: AdapterOrder, is_listed: bool
+    ) -> None:
+        await send_order(client, order, self.fleet.settings.secret or b"")
 
     async def has_saved_state(self, engine: Engine) -> bool:
         return await self._copier.has_copied(engine)

@@ -1,0 +1,75 @@
+"""With no secret set, an order proves the user's key file without giving it away."""
+
+import os
+import time
+
+import pytest
+from aiohttp import web
+
+from kvferry.errors import ConfigError
+from kvferry.launch.control import send_order
+from kvferry.protocol import signatures
+from kvferry.router import admin
+from kvferry.router.guards import control_token
+from kvferry.transfer.secret import load_secret
+from tests.cli.running import run
+from tests.router.stubs import Rig, answer
+
+
+@pytest.fixture(autouse=True)
+def no_secret(monkeypatch):
+    monkeypatch.delenv("KVFERRY_SECRET", raising=False)
+
+
+@pytest.fixture
+async def rig():
+    async with Rig() as rig:
+        await rig.start(secret=load_secret().key)
+        yield rig
+
+
+@pytest.mark.slow
+def test_the_user_controls_a_local_up_and_nobody_else_does(up, fake_vllm, tmp_path, monkeypatch):
+    command = up(env=fake_vllm)
+    command.wait_serving()
+    engine = command.engines()[0]["url"]
+    assert run("role", engine, "decode", "--url", command.url)[0] == 0
+    assert run("drain", engine, "--url", command.url)[0] == 0
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "another user"))
+    code, output = run("drain", engine, "--undo", "--url", command.url)
+    assert code == 1 and "does not use your key file" in output
+    assert [command.engines()[0][key] for key in ("role", "state")] == ["decode", "drained"]
+
+
+async def test_a_server_that_is_named_by_mistake_can_give_no_other_order(rig):
+    stranger, order = rig.prefill, {"url": rig.decode.url}
+    stranger.script.append(answer(401, {"error": {"message": "who?"}}))
+    with pytest.raises(ConfigError, match="who"):
+        await send_order(stranger.url, admin.PATH, order, 30)
+    [overheard], [body], key = stranger.headers, stranger.raw_bodies, load_secret().key
+    assert key.decode() not in str(overheard) and control_token(key) not in str(overheard)
+
+    async def status(path, data, token=overheard["Authorization"]):
+        async with rig.http.post(path, data=data, headers={"Authorization": token}) as response:
+            return response.status
+
+    assert await status(admin.PATH, body) == 200
+    assert await status(admin.PATH, body[:-1] + b',"draining":true}') == 401
+    assert await status(admin.ADAPTERS_PATH, body) == 401
+    old = signatures.sign(key, admin.PATH, body, int(time.time()) - 60)
+    for token in (old, "signed.", "signed.x.y.z"):
+        assert await status(admin.PATH, body, f"Bearer {token}") == 401
+    assert len(rig.pool.ready()) == 2
+
+
+async def test_a_released_router_gets_its_token_only_if_it_is_the_users_own(rig, monkeypatch):
+    async def as_released(request):
+        if request.headers["Authorization"] == f"Bearer {control_token(load_secret().key)}":
+            return web.json_response("done")
+        return web.json_response({"error": {"code": "invalid_secret", "message": "no"}}, status=401)
+
+    rig.prefill.behave = as_released
+    assert await send_order(rig.prefill.url, admin.PATH, {}, 30) == "done"
+    monkeypatch.setattr("kvferry.launch.control.listener_owners", lambda _: {os.getuid(), 12345})
+    with pytest.raises(ConfigError, match="no"):
+        await send_order(rig.prefill.url, admin.PATH, {}, 30)

@@ -1,0 +1,168 @@
+"""Orders for LoRA adapters, behind several routers, and engines that fail to carry them out."""
+
+import asyncio
+import random
+
+import msgspec
+import pytest
+from aiohttp import web
+
+from kvferry.protocol import adapters, frames
+from kvferry.protocol.adapters import AdapterTable, version_in, versioned_path
+from kvferry.protocol.messages import MAX_ADAPTER_ORDERS, AdapterOrder, StatusRequest
+from kvferry.router import admin
+from tests.cli.running import run
+from tests.router.health.cores import KEY, CoreRig
+from tests.router.health.test_orders import start_peer
+from tests.router.stubs import Stub, until
+
+
+class AdapterStub(Stub):
+    def __init__(self, host):
+        super().__init__(host)
+        self.adapters, self.refusal, self.loading = {}, None, False
+        self.may_load = asyncio.Event()
+        self.may_load.set()
+
+    async def _list_models(self, _):
+        cards = [{"id": name, "parent": "stub", "root": at} for name, at in self.adapters.items()]
+        return web.json_response({"data": [{"id": one} for one in self.models] + cards})
+
+    async def behave(self, request):
+        if request.path != adapters.PATH:
+            return await super().behave(request)
+        order, self.loading = msgspec.json.decode(await request.read(), type=AdapterOrder), True
+        await self.may_load.wait()
+        if self.refusal:
+            return web.json_response({"error": {"message": self.refusal}}, status=400)
+        self.adapters.pop(order.name, None)
+        self.adapters |= {order.name: versioned_path(order)} if order.path else {}
+        return web.json_response({})
+
+
+class AdapterRig(CoreRig):
+    def new_stub(self, host):
+        return AdapterStub(host)
+
+    async def lora(self, *words, url=None):
+        return await asyncio.to_thread(run, "lora", *words, "--url", url or self.url)
+
+    def having(self, name):
+        return {engine.url for engine in self.pool.engines if name in engine.models}
+
+
+@pytest.fixture
+async def rig(monkeypatch):
+    monkeypatch.setenv("KVFERRY_SECRET", KEY.decode())
+    async with AdapterRig() as rig:
+        await rig.start(decode=2)
+        await rig.heard_core(rig.decode)
+        yield rig
+
+
+async def test_an_engine_that_joins_is_ready_only_once_it_has_the_adapter(rig):
+    said = "a is loaded from /x on 3 of 3 engines of stub.\n"
+    assert await rig.lora("load", "a", "/x/") == await rig.lora("list") == (0, said)
+    late = await rig.add_stub()
+    late.may_load.clear()
+    rig.pool.sync("test", {late.url: "decode"})
+    await until(lambda: late.loading)
+    assert len(rig.pool.ready()) == 3
+    assert f"{late.url} follows once it is ready" in (await rig.lora("list"))[1]
+    late.may_load.set()
+    await until(lambda: len(rig.pool.ready("a")) == 4)
+    assert late.adapters == rig.decode.adapters
+
+
+async def test_a_new_router_learns_the_orders_and_its_own_reach_the_first(rig):
+    await rig.lora("load", "a", "/x")
+    peer = await start_peer(rig)  # It knows only one engine.
+    assert "a is loaded from /x" in (await rig.lora("list", url=peer.url))[1]
+    assert (await rig.lora("load", "a", "/y", url=peer.url))[0] == 0
+    await until(lambda: rig.prefill.adapters == rig.decode.adapters)
+    assert rig.prefill.adapters["a"].startswith("/y/")
+    assert (await rig.lora("unload", "a", url=peer.url))[0] == 0
+    await until(lambda: not rig.having("a"))
+
+
+async def test_an_engine_that_restarts_gets_the_adapter_and_the_table_again(rig):
+    await rig.lora("load", "a", "/x")
+    await rig.decode.stop()
+    await until(lambda: len(rig.pool.ready()) == 2)
+    rig.decode.adapters.clear()
+    core = rig.add_core(rig.decode)
+    await rig.decode.restart()
+    await until(lambda: len(rig.pool.ready()) == 3)
+    assert rig.decode.adapters == rig.prefill.adapters
+    await core.probes(3)
+    assert "a is loaded" in (await rig.lora("list", url=(await start_peer(rig)).url))[1]
+
+
+async def test_an_engine_that_keeps_old_weights_gets_no_requests_for_them(rig, monkeypatch):
+    monkeypatch.setattr("kvferry.router.health.adapters.FIRST_RETRY_S", 0.01)
+    await rig.lora("load", "a", "/x")
+    rig.decode.refusal = "no such \x1b[2Jdirectory"
+    code, output = await rig.lora("load", "a", "/y")
+    assert code == 1 and "on 2 of 3 engines" in output
+    assert rf"{rig.decode.url} has failed: no such \x1b[2Jdirectory" in output
+    assert rig.having("a") == {rig.prefill.url, rig.decodes[1].url} and len(rig.pool.ready()) == 3
+    assert "cannot load adapter 'a'" in await rig.faults()
+    rig.decode.refusal = None
+    await until(lambda: len(rig.having("a")) == 3)
+    assert rig.decode.adapters == rig.prefill.adapters
+
+
+async def test_an_order_that_cannot_work_changes_nothing(rig, monkeypatch):
+    await rig.lora("load", "a", "/x")
+    before = await rig.lora("list")
+    rig.prefill.refusal = rig.decode.refusal = "no such directory"
+    for words, message in (
+        (("load", "a", "/typo"), "Nothing has changed, because prefill engine"),
+        (("load", "stub", "/x"), "the name of a base model"),
+        (("load", "a\n", "/x"), "printable"),
+        (("load", "b", "/" + "x" * 2000), "too long"),
+        (("load", "b", "/x", "--model", "other"), "as one of: stub."),
+        (("unload", "b"), "No engine has an adapter of this name"),
+    ):
+        code, output = await rig.lora(*words)
+        assert code == 1 and message in output
+    assert await rig.lora("list") == before and len(rig.having("a")) == 3
+    async with rig.http.post(admin.ADAPTERS_PATH, json={}) as response:
+        assert response.status == 401
+
+
+async def test_only_the_engines_of_its_base_model_get_an_adapter(rig):
+    other = rig.decodes[1]
+    other.models = ["other", "alias"]
+    await until(lambda: rig.having("alias"))
+    assert "as one of: other, stub." in (await rig.lora("load", "a", "/x"))[1]
+    assert (await rig.lora("load", "a", "/x", "--model", "alias"))[0] == 0
+    assert rig.having("a") == {other.url}
+    assert (await rig.lora("unload", "alias", "--model", "other"))[0] == 1
+
+
+def test_tables_end_up_equal_and_fit_in_a_frame():
+    rng = random.Random(0)
+    path = "/" + "p" * (adapters.MAX_ORDER_BYTES - 30)
+    orders = [AdapterOrder(at, "m", f"n{at % 700}", path * (at % 7 < 2)) for at in range(2100)]
+    tables = AdapterTable(), AdapterTable()
+    for table in tables:
+        for _ in range(3):
+            table.merge(rng.sample(orders, 500))
+    tables[0].merge(orders)
+    for _ in range(2):
+        tables[1].merge(tables[0])
+        tables[0].merge(tables[1])
+    assert tables[0].digest == tables[1].digest and len(list(tables[0])) == MAX_ADAPTER_ORDERS
+    assert {one for one in orders[-700:] if one.path} <= set(tables[1])
+    assert tables[0].for_peer(tables[1].digest).orders == ()
+    tables[0].merge(AdapterOrder(9000, "m", f"o{at}", path) for at in range(MAX_ADAPTER_ORDERS))
+    full = StatusRequest(adapters=tables[0].for_peer(b""))
+    assert len(frames.encode(full)) < frames.MAX_FRAME_BYTES - (64 << 10)
+
+
+def test_a_versioned_path_is_the_same_directory(tmp_path):
+    for version in (1, 2, 5, 1_798_000_000_000, 2**53):
+        path = versioned_path(AdapterOrder(version, "m", "a", str(tmp_path)))
+        assert tmp_path.samefile(path) and version_in(path) == version
+    assert version_in("/a.") == version_in("org/name") == version_in("/a/") == 0
