@@ -1,15 +1,17 @@
 """`kvferry status`, on the same answers as the page."""
 
 import asyncio
+import json
 import re
 
 import pytest
 from aiohttp import web
 
+from kvferry.cli import main
 from kvferry.cli.status import show_status
 from kvferry.errors import ConfigError
 from tests.router.stubs import answer
-from tests.router.telemetry.page.scripted import REUSE, ScriptedRouter, engine
+from tests.router.telemetry.page.scripted import BUSY_MINUTE, REUSE, ScriptedRouter, engine
 
 
 @pytest.fixture
@@ -34,6 +36,7 @@ def table(router, capsys, monkeypatch):
 
 async def test_it_shows_everything(router, table):
     router.status |= {"uptime_s": 3725.5, "queued": 2}
+    router.history["last_minute"] = BUSY_MINUTE
     assert [" ".join(line.split()) for line in (await table()).splitlines() if line] == [
         "router: serving, up 1 h 2 min, 2 of 2 engines ready",
         "models: tiny",
@@ -42,11 +45,53 @@ async def test_it_shows_everything(router, table):
         "decode http://decode-0.test:8100 ready 2 - - 41 0",
         "in flight: 3 (2 queued) requests: 41 handoffs: 39 "
         "retries: 0 resumes: 2 moves: 4 errors: 0",
-        "mean TTFT, last minute: prefill 60.1 + handoff 4.2 + decode 30.5 = 94.8 ms",
+        "mean TTFT with a handoff, last minute: prefill 60.1 + handoff 4.2 + decode 30.5 = 94.8 ms",
+        "TTFT, last minute: p50 80.5, p90 240.0, p99 12,300.0 ms",
+        "ITL, last minute: p50 11.0, p90 14.5, p99 60.0 ms",
+        "queue wait, last minute: p50 0.0, p90 0.0, p99 950.0 ms",
         "handoffs by outcome: ok 38, checksum 1, unneeded 2",
         "recent faults:",
         "3 s ago, router: it closed the connection",
     ]
+
+
+@pytest.fixture
+def command(router, capsys):
+    """Gives the exit status, standard output and standard error."""
+
+    def run(*flags):
+        with pytest.raises(SystemExit) as stop:
+            main(["status", "--url", router.url, *flags])
+        return stop.value.code, *capsys.readouterr()
+
+    return lambda *flags: asyncio.to_thread(run, *flags)
+
+
+async def test_json_is_all_that_is_printed_and_keeps_any_text(router, command, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    router.status["faults"][0]["text"] = text = "[red]\x1b[2J\x7f\x9b\r\n\u202eé" + "long " * 5000
+    router.history["last_minute"] = BUSY_MINUTE
+    code, output, errors = await command("--json")
+    shown = json.loads(output)
+    assert (code, errors) == (0, "") and output.isascii()
+    assert shown["faults"][0]["text"] == text and shown["last_minute"] == BUSY_MINUTE
+
+
+async def test_an_older_router_gives_the_same_keys(router, command):
+    current = json.loads((await command("--json"))[1])
+    router.status, router.history = {"engines": []}, None
+    older = json.loads((await command("--json"))[1])
+    assert older.keys() == current.keys() and older["last_minute"] is None
+    assert (await command())[0] == 0
+
+
+async def test_an_error_is_the_same_with_json_and_leaves_standard_output_empty(router, command):
+    router.key = "right"
+    refused = await command("--json")
+    assert refused == await command() and refused[:2] == (1, "") and "API key" in refused[2]
+    await router.stop()
+    assert (await command("--json"))[:2] == (1, "")
+    assert (await command("--json", "--jsno"))[:2] == (2, "")
 
 
 async def test_it_shows_prefix_reuse(router, table):

@@ -1,10 +1,14 @@
-"""`kvferry status`: a router's /status as a table."""
+"""`kvferry status`: a router's /status as a table, or as JSON."""
 
 import asyncio
+import json
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated
 
 import msgspec
+import typer
 from rich.console import JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -16,6 +20,8 @@ from kvferry.router.telemetry.status import (
     HARMLESS_FETCHES,
     HARMLESS_PULLS,
     EngineSummary,
+    HistoryReply,
+    Interval,
     RouterStatus,
 )
 from kvferry.utils.http import NoResponse, request
@@ -33,14 +39,20 @@ _STATE_STYLES = {
 }
 _SOURCES = ("computed", "local", "fetched")
 
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the table.")]
 
-def show_status(url: RouterUrl = ROUTER_URL, api_key: ApiKey = None) -> None:
-    """Show a router's engines, their load, TTFT and recent faults."""
+
+def show_status(url: RouterUrl = ROUTER_URL, api_key: ApiKey = None, as_json: Json = False) -> None:
+    """Show a router's engines, their load, latencies and recent faults."""
     try:
-        status = asyncio.run(_fetch(base_url(url), api_key))
+        status, last_minute = asyncio.run(_fetch(base_url(url), api_key))
     except (NoResponse, ValueError) as error:
         reason = printable(str(error))
         raise ConfigError(f"cannot read the status of a router at {url}: {reason}") from None
+    if as_json:
+        fields = msgspec.structs.asdict(status) | {"last_minute": last_minute}
+        Display(sys.stdout).say(json.dumps(msgspec.to_builtins(fields), indent=2))
+        return
     parts: list[RenderableType] = [_headline(status), ""]
     if not status.engines:
         parts += ["It has no engines.", ""]
@@ -49,16 +61,24 @@ def show_status(url: RouterUrl = ROUTER_URL, api_key: ApiKey = None) -> None:
     for one in status.mismatches:
         pair = f"from {', '.join(one.prefill)} to {', '.join(one.decode)}"
         parts += [_text(f"no handoff {pair}: {one.text}", "red"), ""]
-    Display(sys.stdout).render(*parts, *_summary(status))
+    Display(sys.stdout).render(*parts, *_summary(status, last_minute))
 
 
-async def _fetch(url: str, key: str | None) -> RouterStatus:
-    response = await request(f"{url}/status", key=key, timeout_s=_TIMEOUT_S, follow_redirects=True)
+async def _fetch(url: str, key: str | None) -> tuple[RouterStatus, Interval | None]:
+    status = msgspec.json.decode(await _get(f"{url}/status", key), type=RouterStatus)
+    with suppress(NoResponse, ValueError):  # An older router has none, and a proxy may hide it.
+        history = await _get(f"{url}/status/history?seconds=0", key)
+        return status, msgspec.json.decode(history, type=HistoryReply).last_minute
+    return status, None
+
+
+async def _get(url: str, key: str | None) -> bytes:
+    response = await request(url, key=key, timeout_s=_TIMEOUT_S, follow_redirects=True)
     if response.status == 401:
         raise ValueError("it refused the API key" if key else "it needs its API key")
     if response.status != 200:
         raise ValueError(f"it answered with HTTP {response.status}")
-    return msgspec.json.decode(response.body, type=RouterStatus)
+    return response.body
 
 
 def _headline(status: RouterStatus) -> Text:
@@ -97,7 +117,7 @@ def _engine_table(engines: list[EngineSummary]) -> Table:
     return table
 
 
-def _summary(status: RouterStatus) -> Iterator[Text]:
+def _summary(status: RouterStatus, last_minute: Interval | None) -> Iterator[Text]:
     queued = f" ({status.queued} queued)" if status.queued else ""
     yield Text(
         f"in flight: {status.in_flight}{queued}  requests: {status.requests}  "
@@ -108,7 +128,9 @@ def _summary(status: RouterStatus) -> Iterator[Text]:
         parts = " + ".join(f"{name} {ms:.1f}" for name, ms in phases.items())
         # Only a stream shows its first token. Without one, the other phases' sum would be too low.
         total = f"= {sum(phases.values()):.1f} ms" if "decode" in phases else "ms + decode unknown"
-        yield _text(f"mean TTFT, last minute: {parts} {total}")
+        yield _text(f"mean TTFT with a handoff, last minute: {parts} {total}")
+    if last_minute is not None:
+        yield from _latencies(last_minute)
     if outcomes := [_outcome(name, count) for name, count in status.pulls.items() if count]:
         yield Text.assemble("handoffs by outcome: ", Text(", ").join(outcomes))
     if sizes := [f"{name} {size / 2**20:.1f} MiB" for name, size in status.pulled_bytes.items()]:
@@ -123,12 +145,23 @@ def _summary(status: RouterStatus) -> Iterator[Text]:
         yield _text(f"  {_duration(fault.age_s)} ago, {fault.engine or 'router'}: {fault.text}")
 
 
+def _latencies(minute: Interval) -> Iterator[Text]:
+    named = {"TTFT": minute.ttft_ms, "ITL": minute.itl_ms, "queue wait": minute.queue_wait_ms}
+    for name, one in named.items():
+        if one is not None and one.p99:
+            values = f"p50 {one.p50:,.1f}, p90 {one.p90:,.1f}, p99 {one.p99:,.1f}"
+            yield Text(f"{name}, last minute: {values} ms")
+
+
 def _reuse(status: RouterStatus) -> Iterator[Text]:
     if total := sum((tokens := status.prefill_tokens).values()):
         shares = ", ".join(f"{name} {tokens.get(name, 0) / total:.0%}" for name in _SOURCES)
         yield Text(f"{total:,} prompt tokens: {shares}")
         hits = 1 - tokens.get("computed", 0) / total
-        yield Text(f"prefix hits: {hits:.0%}, predicted {status.predicted_tokens / total:.0%}")
+        predicted = status.predicted_tokens / total  # Only for engines that share prefixes.
+        yield Text(
+            f"prefix hits: {hits:.0%}" + (f", predicted {predicted:.0%}" if predicted else "")
+        )
     fetches = status.fetches.items()
     if outcomes := [_outcome(name, count, HARMLESS_FETCHES) for name, count in fetches if count]:
         yield Text.assemble("fetches by outcome: ", Text(", ").join(outcomes))

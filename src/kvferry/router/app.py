@@ -34,7 +34,7 @@ from kvferry.router.tenants import Tenant
 
 _JSON = "application/json"
 
-OwnRoute = Literal["health", "status", "metrics", "control", "adapters"]
+OwnRoute = Literal["health", "status", "history", "metrics", "control", "adapters"]
 
 
 class _Call(NamedTuple):
@@ -109,6 +109,8 @@ class Router:
         """The reply on one of the router's own routes, to a caller who has passed the guards."""
         if route == "metrics":
             return self._telemetry.metrics()
+        if route == "history":
+            return msgspec.json.encode(self._telemetry.history.reply(body))
         if route == "status":
             state = "draining" if self._draining else "serving" if self.accepting else "starting"
             fields = msgspec.to_builtins(self._telemetry.status(state))
@@ -153,6 +155,7 @@ class Router:
         return [
             web.get("/health", self._health),
             web.get("/status", self._status),
+            web.get("/status/history", self._history),
             web.get("/metrics", self._metrics),
             web.post(admin.PATH, partial(self._control, "control")),
             web.post(admin.ADAPTERS_PATH, partial(self._control, "adapters")),
@@ -234,6 +237,11 @@ class Router:
     async def _status(self, request: web.Request) -> web.Response:
         self.keys.check_operator(request)
         return web.json_response(text=(await self.answer("status")).decode())
+
+    async def _history(self, request: web.Request) -> web.Response:
+        self.keys.check_operator(request)
+        seconds = request.query.get("seconds", "").encode(errors="replace")
+        return web.json_response(text=(await self.answer("history", seconds)).decode())
 
     async def _metrics(self, request: web.Request) -> web.Response:
         self.keys.check_operator(request)

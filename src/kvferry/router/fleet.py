@@ -169,6 +169,7 @@ class Fleet:
         task.add_done_callback(self._on_done)
 
     def _watch(self, probers: Sequence[Prober]) -> None:
+        self.start(self.telemetry.keep_history())
         self.pool.on_added = lambda engine: self.start(self._monitor(engine, probers))
         for engine in self.pool.engines:
             self.pool.on_added(engine)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from kvferry.router.backends.sglang.backend import SGLANG
 from kvferry.router.health.engine import DEFAULT_KIND
 from kvferry.router.health.metrics import EngineMetrics
 from kvferry.router.upstream.status_port import StatusClient
@@ -20,6 +21,7 @@ from tests.engines.sglang.routed import (
     SECRET,
     STREAM,
     chat,
+    gist_of,
     routed,
     sampled,
 )
@@ -81,6 +83,22 @@ def test_a_response_is_one_engines(router, streams):
         answer = text(str(router.http.base_url).rstrip("/"))
         tokens.append(answer.usage.input_tokens)
     assert answer.output_text == text(router.plain.url).output_text != ""
+
+
+def test_the_router_counts_the_prefill_engines_prefix_hits(router):
+    def counted():
+        metrics = EngineMetrics.parse(router.prefill.get("/metrics").text, SGLANG.metric_names)
+        return metrics.prefill_tokens
+
+    before, prompt = counted(), random_prompt(512, 22)
+    for length in (256, 512):
+        gist_of(router.http.post(COMPLETIONS, json=GREEDY | {"prompt": prompt[:length]}))
+    wait_until(
+        lambda: counted() - before == {"computed": 512, "local": 256}, "the counts", 30, 0.05
+    )
+    wait_until(
+        lambda: router.status()["prefill_tokens"].get("local", 0) >= 256, "a scrape", 30, 0.1
+    )
 
 
 def claude(url):

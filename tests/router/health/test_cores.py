@@ -208,5 +208,5 @@ async def test_engines_join_and_leave_under_load_and_leave_nothing_behind(rig):
     going = False
     await asyncio.gather(*loads)
     assert set(statuses) == {200} and not await rig.faults()
-    assert len(fleet.monitors) == len(fleet._tasks) == 2
+    assert len(fleet.monitors) == 2 and len(fleet._tasks) == 3  # One keeps the history.
     await until(lambda: not any(core.port._listener._threads for core in cores))

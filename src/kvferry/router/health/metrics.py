@@ -32,6 +32,7 @@ class MetricNames(NamedTuple):
     cache_usage: str
     prompt_tokens: str | None = None
     output_tokens: str | None = None
+    prefill_tokens: str | None = None  # SGLang's. Its `mode` is `input`, or the kind of a hit.
 
 
 @dataclass
@@ -91,6 +92,10 @@ class EngineMetrics:
                     metrics.prompt_tokens += int(value)
                 case _ if names and name == names.output_tokens:
                     metrics.output_tokens += int(value)
+                case _ if names and name == names.prefill_tokens:
+                    if labels.get("pp_rank", "0") == "0":  # Each stage counts the same tokens.
+                        source = "computed" if labels.get("mode") == "input" else "local"
+                        metrics.prefill_tokens[source] += int(value)
                 case _:
                     metrics.cache_usage = max(metrics.cache_usage or 0, value)
         return metrics

@@ -1,5 +1,6 @@
 """The router's Prometheus metrics, and the figures of /status."""
 
+import asyncio
 import logging
 import time
 from collections import Counter, deque
@@ -18,6 +19,7 @@ from kvferry.router.health.engine import Engine
 from kvferry.router.health.metrics import EngineMetrics
 from kvferry.router.scheduling.admission import AdmissionQueue
 from kvferry.router.scheduling.pool import Pool
+from kvferry.router.telemetry.history import LOOK_S, Gauges, History, Totals
 from kvferry.router.telemetry.mismatches import find_mismatches
 from kvferry.router.telemetry.request_log import MAX_TEXT_CHARS, RequestRecord, log_request
 from kvferry.router.telemetry.scaling import PREFIX, ScalingMetrics
@@ -69,7 +71,8 @@ class Telemetry:
         self._pull_seconds = 0.0
         self._fetches: Counter[str] = Counter()
         self._prefill_tokens: Counter[str] = Counter()
-        self._predicted_tokens = 0
+        self._predicted_tokens = self._output_tokens = 0
+        self.history = History(lambda: time.monotonic() - self._began_s, self._totals, self._gauges)
         self._faults: deque[tuple[float, str | None, str]] = deque(maxlen=_MAX_FAULTS)
         self._means = {phase: _Mean() for phase in ("prefill", "handoff", "decode")}
         self._registry = prometheus.CollectorRegistry()
@@ -85,6 +88,11 @@ class Telemetry:
         self._first_token = self._histogram("first_token", "Time to first token (TTFT).")
         self._prefill = self._histogram("prefill", "The prefill request.")
         self._decode = self._histogram("decode", "The decode request to its first token.")
+
+    async def keep_history(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_S)
+            self.history.look()
 
     def on_request(self, record: RequestRecord) -> None:
         self._requests.labels(record.route, record.status).inc()
@@ -121,6 +129,7 @@ class Telemetry:
     def on_scrape(self, engine: Engine, delta: EngineMetrics) -> None:
         """Only a decode engine knows how a pull ended, and how long it took."""
         self.scaling.on_scrape(engine, delta)
+        self._output_tokens += delta.output_tokens
         self._count_reuse(engine, delta)
         # Failures that the router must retry have been counted by `on_failed_handoff`.
         pulls = delta.pulls if engine.info.kind.recomputes else Counter(ok=delta.pulls["ok"])
@@ -201,6 +210,22 @@ class Telemetry:
             yield family
         text = "Prompt tokens that routers expected to be cached."
         yield CounterMetricFamily(f"{PREFIX}predicted_tokens", text, self._predicted_tokens)
+
+    def _totals(self) -> Totals:
+        prompt_tokens = self._prefill_tokens.total()
+        counts = {
+            "requests": self.totals["requests"],
+            "errors": self.totals["errors"],
+            "prompt_tokens": prompt_tokens,
+            "cached_tokens": prompt_tokens - self._prefill_tokens["computed"],
+            "output_tokens": self._output_tokens,
+        }
+        names = "ttft", "itl", "queue_wait"
+        return Totals(counts, {f"{name}_ms": self.scaling.counts(name) for name in names})
+
+    def _gauges(self) -> Gauges:
+        down = sum(engine.shown_state == "down" for engine in self._pool.engines)
+        return Gauges(self.in_flight, len(self._waiters), down)
 
     def _count_reuse(self, engine: Engine, delta: EngineMetrics) -> None:
         self._fetches += delta.fetches

@@ -22,6 +22,9 @@ PREFIX = "kvferry_router_"
 
 _LABELS = ("model", "role")
 _BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+# Those are too coarse for a percentile, so these are counted: a tenth apart, up to an hour.
+_FINE_BOUNDS_S = sorted({0.0, *map(float, _BOUNDS_S), *(1e-4 * 1.1**step for step in range(184))})
+_EXPORTED = [*map(_FINE_BOUNDS_S.index, _BOUNDS_S), len(_FINE_BOUNDS_S)]
 _HISTOGRAMS = {
     "queue_wait": "The wait for an engine with room, by the role that was full.",
     "ttft": "Time to first token, by the role that answered.",
@@ -38,11 +41,20 @@ class Histogram:
     __slots__ = ("counts", "sum")
 
     def __init__(self) -> None:
-        self.counts, self.sum = [0] * (len(_BOUNDS_S) + 1), 0.0
+        self.counts, self.sum = [0] * (len(_FINE_BOUNDS_S) + 1), 0.0
 
     def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(_BOUNDS_S, seconds)] += 1
+        self.counts[bisect_left(_FINE_BOUNDS_S, seconds)] += 1
         self.sum += seconds
+
+
+def percentile_s(counts: list[int], percent: int) -> float:
+    """From a `Histogram`'s counts, which may not all be zero."""
+    totals = [*accumulate(counts)]
+    rank = -(-totals[-1] * percent // 100)
+    at = bisect_left(totals, rank)
+    bounds_s = _FINE_BOUNDS_S[max(at - 1, 0) : at + 1]  # The first and last bucket have only one.
+    return bounds_s[-1] - (bounds_s[-1] - bounds_s[0]) * (totals[at] - rank + 0.5) / counts[at]
 
 
 class ScalingMetrics:
@@ -58,12 +70,17 @@ class ScalingMetrics:
     def histogram(self, name: str, model: str | None, role: str) -> Histogram:
         return self._histograms[name][self._key(model, role)]
 
+    def counts(self, name: str) -> list[int]:
+        """Of one histogram, over all models and roles."""
+        histograms = Histogram(), *self._histograms[name].values()
+        return [*map(sum, zip(*(one.counts for one in histograms), strict=True))]
+
     def take_observations(self) -> list[Observations]:
         """Empty the histograms, for another process to `add_observations` to its own."""
         taken = []
         for name, histograms in self._histograms.items():
             for key, one in histograms.items():
-                if any(one.counts):
+                if one.sum or one.counts[0]:  # Only the first bucket adds nothing to the sum.
                     taken.append((name, key, [*one.counts], one.sum))
                     one.counts[:], one.sum = [0] * len(one.counts), 0.0
         return taken
@@ -101,7 +118,8 @@ class ScalingMetrics:
         for name, text in _HISTOGRAMS.items():
             histograms = HistogramMetricFamily(f"{PREFIX}{name}_seconds", text, labels=_LABELS)
             for key, one in self._histograms[name].items():
-                buckets = list(zip(bounds, accumulate(one.counts), strict=True))
+                totals = [*accumulate(one.counts)]
+                buckets = [(bound, totals[at]) for bound, at in zip(bounds, _EXPORTED, strict=True)]
                 histograms.add_metric(key, buckets, one.sum)
             yield histograms
 

@@ -1,4 +1,4 @@
-"""The body of the router's /status, for the router and for the commands that read it.
+"""The bodies of /status and /status/history, for the router and the commands that read them.
 
 Field names are the JSON keys. Defaults let the answer of an older router decode.
 """
@@ -66,3 +66,39 @@ class RouterStatus(msgspec.Struct, kw_only=True):
     prefill_tokens: dict[str, int] = {}  # By source: computed, local or fetched.
     predicted_tokens: int = 0  # What routers expected of local and fetched together.
     faults: list[RecentFault] = []  # The latest first.
+
+
+class Percentiles(msgspec.Struct, gc=False):
+    """Of `count` latencies, in milliseconds. Each is within a tenth of the true one."""
+
+    count: int
+    p50: float
+    p90: float
+    p99: float
+
+
+class Interval(msgspec.Struct, gc=False):
+    """What happened in the `seconds` before the router's uptime was `end_s`."""
+
+    end_s: float
+    seconds: float
+    in_flight: int = 0  # Of these three, the highest that was seen.
+    queued: int = 0
+    engines_down: int = 0
+    requests: int = 0
+    errors: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # Of those, the ones that were found locally or fetched.
+    output_tokens: int = 0
+    ttft_ms: Percentiles | None = None
+    itl_ms: Percentiles | None = None
+    queue_wait_ms: Percentiles | None = None
+
+
+class HistoryReply(msgspec.Struct, kw_only=True):
+    """A router's recent past."""
+
+    uptime_s: float
+    step_s: float
+    last_minute: Interval
+    intervals: list[Interval]  # The oldest first.

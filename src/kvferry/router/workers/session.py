@@ -203,7 +203,7 @@ class Session:
             await asyncio.Future()
 
     async def _answer(self, call: messages.AskOwnRoute) -> None:
-        if call.route in ("status", "metrics"):
+        if call.route in ("status", "history", "metrics"):
             await self._catch_up()
         body = await self._router.answer(call.route, call.body)
         self._publisher.flush()

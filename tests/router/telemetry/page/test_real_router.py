@@ -1,11 +1,13 @@
 """Both views on the real router, so that they and its /status cannot drift apart."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import pytest
 
 from kvferry.cli.status import show_status
+from tests.released.test_docs import page
 from tests.router.stubs import COMPLETIONS, QUICK_PROBES, Rig, drop
 
 KEY = "clé"
@@ -51,11 +53,23 @@ async def test_the_table(rig, capsys):
         f"decode {rig.decode.url} ready 0 25% 7 2 0",
         "requests: 2 handoffs: 2 retries: 1 resumes: 0 moves: 0 errors: 0",
         f"+ handoff {split['handoff']:.1f} + decode",
+        "TTFT, last minute: p50 ",
         "ok 4, checksum 1",
         "prefix hits: 75%, predicted 50% fetches by outcome: miss 2",
         f"ago, {rig.prefill.url}: ",
     ):
         assert text in output
+
+
+async def test_the_json_has_the_documented_fields(rig, capsys):
+    await asyncio.to_thread(show_status, rig.url, KEY, as_json=True)
+    shown, served = json.loads(capsys.readouterr().out), (await rig.get("/status"))[1]
+    minute = shown.pop("last_minute")
+    assert shown.keys() == served.keys() and shown["pulls"] == {"ok": 4, "checksum": 1}
+    assert (minute["requests"], minute["ttft_ms"]["count"], minute["cached_tokens"]) == (2, 2, 300)
+    manual = page("operating").partition("## Metrics")[0]
+    names = *shown, *shown["engines"][0], *minute, *minute["ttft_ms"]
+    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.slow
@@ -64,10 +78,16 @@ async def test_the_page(tab, rig):
     await tab.wait_for("#key-form")
     await tab.enter(KEY)
     await tab.wait_for("#state", "serving")
-    assert await tab.texts(".totals dd") == ["3 of 3", "0", "2", "2", "1", "0", "0", "0"]
+    assert await tab.texts(".totals dd") == ["3 of 3", "0", "0", "2", "2", "1", "0", "0", "0"]
     assert await tab.texts("#decode :is(.models, .cache, .held)") == [MODEL, "25%", "7"]
     assert await tab.texts("#outcomes .name") == ["ok", "checksum"]
-    assert await tab.texts("#hits, #predicted, #fetches .name") == ["75%", "50%", "miss"]
+    assert await tab.texts("#hits, #predicted, #fetches .name") == [
+        "75%",
+        ", predicted 50%",
+        "miss",
+    ]
+    await tab.wait_for("#cache-hits b", "75%")
+    assert [text[-1] for text in await tab.texts("#ttft b, #queue-wait")] == ["s"] * 4
     assert rig.prefill.url in await tab.texts("#faults .url")
 
     await rig.decode.stop()

@@ -31,7 +31,10 @@ from kvferry.router.request.state import ClientRequest, RequestState
 from kvferry.router.upstream.probe import ProbeClient
 
 _METRICS = MetricNames(
-    "sglang:token_usage", "sglang:prompt_tokens_total", "sglang:generation_tokens_total"
+    "sglang:token_usage",
+    "sglang:prompt_tokens_total",
+    "sglang:generation_tokens_total",
+    "sglang:prefill_effective_tokens_total",
 )
 SGLANG = EngineKind("sglang", "SGLang", _METRICS, fixed_role=True, recomputes=False)
 

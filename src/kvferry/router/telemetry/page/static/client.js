@@ -1,4 +1,4 @@
-// Asks the router for its status, with the key if one was given.
+// Asks the router for its status and history, with the key if one was given.
 
 const TIMEOUT_S = 4;
 // One tab may visit several routers behind one proxy, and each must get only its own key.
@@ -13,18 +13,22 @@ export function setKey(text) {
   withStorage((storage) => (key ? storage.setItem(STORED_AS, key) : storage.removeItem(STORED_AS)));
 }
 
-/** Throws errors whose messages are for the reader. */
-export async function fetchStatus() {
-  const [code, body] = await get("status");
+export const fetchStatus = () => fetchJson("status", "engines");
+
+export const fetchHistory = (seconds) => fetchJson(`status/history?seconds=${seconds}`, "intervals");
+
+/** The answer must have a `list`. Throws errors whose messages are for the reader. */
+async function fetchJson(path, list) {
+  const [code, body] = await get(path);
   if (code === 401) {
     const message = key ? "The router refused that key." : "";
     setKey("");
     throw new KeyNeeded(message);
   }
   if (code !== 200) throw new Error(`it answered with HTTP ${code}`);
-  const status = parse(body);
-  if (!Array.isArray(status?.engines)) throw new Error("the answer is not a router's status");
-  return status;
+  const answer = parse(body);
+  if (!Array.isArray(answer?.[list])) throw new Error("the answer is not a router's");
+  return answer;
 }
 
 async function get(path) {

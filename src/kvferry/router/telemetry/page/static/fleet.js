@@ -1,22 +1,17 @@
 // One answer of /status, on the page.
 
-import { drawChart } from "./chart.js";
 import { byId, fillRows, setBar, setTone, write } from "./dom.js";
 import { ROLES, showEngines } from "./engines.js";
-import { count, duration, measure, percent } from "./format.js";
-import { History } from "./history.js";
+import { count, duration, latency, percent } from "./format.js";
 
 const PHASES = ["prefill", "handoff", "decode"];
 const HARMLESS_OUTCOMES = new Map([["ok", "good"], ["unneeded", ""], ["cancelled", ""]]);
 const HARMLESS_FETCHES = new Map([...HARMLESS_OUTCOMES, ["miss", ""], ["busy", ""]]);
 const SOURCES = new Map([["computed", ""], ["local", "good"], ["fetched", "good"]]);
 
-const history = new History();
-
 export function showFleet(status) {
-  history.add(status);
   showTotals(status);
-  showTimes(status.first_token_ms);
+  showPhases(status.first_token_ms);
   showEngines(status.engines);
   showReuse(status);
   showOutcomes("outcomes", status.pulls, HARMLESS_OUTCOMES);
@@ -39,41 +34,42 @@ export function diagnose({ state, engines, mismatches = [] }) {
     return [`No ${lacking} engine is ready, so requests fail.`, "bad"];
   }
   if (lacking) return [`No ${lacking} engine is ready, so there are no handoffs.`, "warn"];
+  const down = engines.filter((engine) => engine.state === "down");
+  if (down.length === 1) return [`The ${down[0].role} engine ${down[0].url} is down.`, "warn"];
+  if (down.length) return [`${count(down.length)} engines are down.`, "warn"];
   return ["", ""];
 }
 
 function showTotals(status) {
   const inState = (state) => status.engines.filter((engine) => engine.state === state).length;
-  const ready = `${inState("ready")} of ${status.engines.length}`;
+  const ready = `${count(inState("ready"))} of ${count(status.engines.length)}`;
   write(byId("ready"), ready, inState("down") ? "bad" : "");
-  const queued = status.queued ? ` (${count(status.queued)} queued)` : "";
-  write(byId("in_flight"), count(status.in_flight) + queued, queued ? "warn" : "");
-  for (const name of ["requests", "handoffs", "moves"]) write(byId(name), count(status[name]));
-  for (const name of ["retries", "resumes"]) {
+  for (const name of ["in_flight", "requests", "handoffs", "moves"]) {
+    write(byId(name), count(status[name]));
+  }
+  for (const name of ["queued", "retries", "resumes"]) {
     write(byId(name), count(status[name]), status[name] ? "warn" : "");
   }
   write(byId("errors"), count(status.errors), status.errors ? "bad" : "");
 }
 
-function showTimes(firstTokenMs) {
+function showPhases(firstTokenMs) {
   // Only a stream shows its first token. Without one, the other phases' sum would flatter.
-  const total = PHASES.reduce((sum, phase) => sum + (firstTokenMs[phase] ?? 0), 0);
-  write(byId("first-token"), measure(firstTokenMs.decode == null ? null : total, "ms"));
-  for (const phase of PHASES) write(byId(`${phase}-ms`), measure(firstTokenMs[phase], "ms"));
-  drawChart(byId("first-token-chart"), history.samples, PHASES);
-  write(byId("rate"), measure(history.samples.at(-1).rate, "/s"));
-  drawChart(byId("rate-chart"), history.samples, ["rate"]);
+  const rows = PHASES.map((phase) => [phase, firstTokenMs[phase]]);
+  const total = firstTokenMs.decode == null ? null : sumOf(rows);
+  write(byId("first-token"), latency(total));
+  showShares("phases", rows, () => "", latency, total);
 }
 
-/** SGLang engines and older ones report none of this. */
+/** Older engines report none of this, and routers predict only for engines that share prefixes. */
 function showReuse({ prefill_tokens: tokens = {}, predicted_tokens: predicted, fetches = {} }) {
   const rows = [...SOURCES.keys()].map((name) => [name, tokens[name] ?? 0]);
   const total = sumOf(rows);
-  byId("reuse").hidden = !total;
+  for (const card of document.querySelectorAll(".reuse")) card.hidden = !total;
   if (!total) return;
   write(byId("hits"), percent(1 - (tokens.computed ?? 0) / total));
-  write(byId("predicted"), percent(predicted / total));
-  showShares("sources", rows, SOURCES);
+  write(byId("predicted"), predicted ? `, predicted ${percent(predicted / total)}` : "");
+  showShares("sources", rows, (name) => SOURCES.get(name));
   showOutcomes("fetches", fetches, HARMLESS_FETCHES);
 }
 
@@ -81,23 +77,23 @@ function showOutcomes(id, counts, tones) {
   const outcomes = Object.entries(counts).filter(([, number]) => number > 0);
   outcomes.sort((a, b) => b[1] - a[1]);
   byId(`no-${id}`).hidden = outcomes.length > 0;
-  showShares(id, outcomes, tones);
+  showShares(id, outcomes, (name) => tones.get(name) ?? "bad");
 }
 
-function showShares(id, rows, tones) {
-  const total = sumOf(rows);
+function showShares(id, rows, toneOf, format = count, total = sumOf(rows)) {
   fillRows(byId(id), "outcome-row", rows, (find, [name, number]) => {
-    const tone = tones.get(name) ?? "bad";
+    const tone = toneOf(name);
+    const share = total && number != null ? number / total : null;
     write(find(".name"), name, tone);
     setTone(find(".bar"), tone);
-    setBar(find(".bar"), number / total);
-    write(find(".count"), count(number));
-    write(find(".share"), percent(number / total));
+    setBar(find(".bar"), share);
+    write(find(".count"), format(number));
+    write(find(".share"), percent(share));
   });
 }
 
 function sumOf(rows) {
-  return rows.reduce((sum, [, number]) => sum + number, 0);
+  return rows.reduce((sum, [, number]) => sum + (number ?? 0), 0);
 }
 
 function showFaults(faults) {

@@ -4,6 +4,7 @@ import { KeyNeeded, fetchStatus, setKey } from "./client.js";
 import { byId, write } from "./dom.js";
 import { diagnose, showFleet } from "./fleet.js";
 import { duration } from "./format.js";
+import { followHistory } from "./history.js";
 
 const POLL_MS = 1000;
 
@@ -61,7 +62,9 @@ async function poll() {
   for (;;) {
     const pause = new Promise((resolve) => setTimeout(resolve, POLL_MS));
     try {
-      showStatus(await fetchStatus());
+      const status = await fetchStatus();
+      showStatus(status);
+      await followHistory(status.uptime_s);
     } catch (error) {
       if (error instanceof KeyNeeded) await askForKey(error.message);
       else showUnreachable(error.message);
