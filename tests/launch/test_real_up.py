@@ -7,11 +7,13 @@ import subprocess
 import httpx
 import pytest
 
+from tests.cli.running import doctor, run
 from tests.support.models import random_prompt
 from tests.support.waiting import wait_until
 
 
-def assert_hands_off(command, seed):
+def assert_hands_off(command, seed, **fields):
+    """Return the answer."""
     decode_url = command.engines()[1]["url"]
 
     def pulled_tokens():
@@ -19,9 +21,10 @@ def assert_hands_off(command, seed):
         return sum(map(float, re.findall(r"(?m)^kvferry_pulled_tokens_total\S* (\S+)", metrics)))
 
     before = pulled_tokens()
-    body = {"prompt": random_prompt(200, seed), "max_tokens": 4}
-    httpx.post(f"{command.url}/v1/completions", json=body, timeout=60).raise_for_status()
+    body = {"prompt": random_prompt(200, seed), "max_tokens": 4, "temperature": 0, **fields}
+    reply = httpx.post(f"{command.url}/v1/completions", json=body, timeout=60).raise_for_status()
     wait_until(lambda: pulled_tokens() == before + 199, "the handoff to be counted")
+    return reply.json()["choices"][0]["text"]
 
 
 @pytest.mark.slow
@@ -34,6 +37,10 @@ def test_demo_restart_and_stop(up, models):
     curl = command.wait_for(r"curl .*")[0]
     assert '"model":"tiny"' in subprocess.check_output(f"{curl} -sS", shell=True, text=True)
 
+    assert doctor("--url", command.url).troubles == []
+    code, output = run("lora", "load", "tuned", models.lora(), "--url", command.url)
+    assert code == 1 and "started without --enable-lora" in output
+
     server = command.server_of(command.engines()[0]["url"])
     children = server.children(recursive=True)
     server.kill()
@@ -44,6 +51,29 @@ def test_demo_restart_and_stop(up, models):
     command.process.send_signal(signal.SIGINT)
     assert command.wait_exit() == 0
     assert command.family() == []
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_an_engine_of_a_fleet_from_a_file_has_its_adapter_again_after_a_restart(
+    up, models, tmp_path
+):
+    (tmp_path / "fleet.yaml").write_text(
+        f"model: {models.llama()}\nworkers: 2\nlocal-prefill: false\n"
+        "engine-flags:\n  enable-lora: true\n  enable-prefix-caching: false\n"
+        f"  lora-modules: [static={models.lora()}]\n"
+    )
+    command = up("--config", "fleet.yaml")
+    command.wait_serving(timeout_s=400)
+    assert run("lora", "load", "tuned", models.lora(), "--url", command.url)[0] == 0
+    tuned = assert_hands_off(command, seed=4, model="tuned")
+    assert tuned == assert_hands_off(command, seed=4, model="static")
+    assert tuned != assert_hands_off(command, seed=4)
+
+    command.server_of(command.engines()[1]["url"]).kill()
+    command.wait_for(r"(?s)decode-0 was killed by SIGKILL.*decode-0 is ready", timeout_s=400)
+    assert "tuned" in command.engines()[1]["models"]
+    assert assert_hands_off(command, seed=4, model="tuned") == tuned
 
 
 @pytest.mark.long

@@ -1,0 +1,50 @@
+"""`kvferry lora` on real SGLang engines, beside a plain one that started with the adapter."""
+
+import shutil
+
+import pytest
+
+from tests.cli.running import run
+from tests.engines.sglang.routed import COMPLETIONS, GREEDY, PULLED, SECRET, gist_of, routed
+from tests.support.models import random_prompt
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
+
+FLAGS = (
+    *("--served-model-name", "tiny", "--enable-lora", "--lora-backend", "torch_native"),
+    *("--max-lora-rank", 8, "--lora-target-modules", "q_proj", "k_proj", "v_proj"),
+)
+
+
+def test_an_adapter_is_loaded_replaced_and_unloaded(
+    own_sglang_engines, models, tmp_path, monkeypatch
+):
+    def start(role, *flags):
+        return own_sglang_engines.start(models.llama(), role, *FLAGS, *flags, env=SECRET)
+
+    def lora(*words):
+        return run("lora", *words, "--url", router.http.base_url)
+
+    def load(seed):
+        shutil.copytree(models.lora(seed), tmp_path / "adapter", dirs_exist_ok=True)
+        code, output = lora("load", "tuned", tmp_path / "adapter")
+        assert code == 0 and "on 2 of 2 engines" in output, output
+
+    monkeypatch.setenv("KVFERRY_SECRET", SECRET["KVFERRY_SECRET"])
+    plain = start(None, "--lora-paths", f"tuned={models.lora()}")
+    prefill, decode = start("prefill"), start("decode")
+    body = GREEDY | {"model": "tiny:tuned", "prompt": random_prompt(100)}
+    with routed(plain, [prefill], [decode], tmp_path) as router:
+        base = router.check(COMPLETIONS, body | {"model": "tiny"})
+        load(seed=1)
+        other = gist_of(router.http.post(COMPLETIONS, json=body))
+        load(seed=0)
+        tuned = router.check(COMPLETIONS, body)
+        assert len({one["texts"][0] for one in (base, other, tuned)}) == 3
+        decode.wait_metric(PULLED, 300)
+
+        code, output = lora("load", "tuned", tmp_path / "typo")
+        assert code == 1 and "Nothing has changed" in output
+        assert gist_of(router.http.post(COMPLETIONS, json=body))["texts"] == tuned["texts"]
+        assert lora("unload", "tuned")[0] == 0
+        assert router.http.post(COMPLETIONS, json=body).status_code == 400

@@ -1,0 +1,49 @@
+"""`kvferry lora` on real vLLM engines, beside a single engine that started with the adapter."""
+
+import shutil
+
+import pytest
+
+from tests.cli.running import run
+from tests.router.real_fleet import EXTERNAL, PULLED, SECRET
+from tests.support.models import random_prompt
+
+pytestmark = pytest.mark.slow
+
+
+def complete(clients, model):
+    body = {"model": model, "prompt": random_prompt(300, 77), "temperature": 0, "max_tokens": 8}
+    return clients.http.post("/v1/completions", json=body)
+
+
+def test_an_adapter_is_loaded_replaced_in_its_directory_and_unloaded(
+    fleet, models, tmp_path, monkeypatch
+):
+    def lora(*words):
+        return run("lora", *words, "--url", fleet.routed.url)
+
+    def load_and_ask(seed):
+        """Nothing of the prompt may be cached for these weights, so all of it must move."""
+        shutil.copytree(models.lora(seed), tmp_path / "adapter", dirs_exist_ok=True)
+        code, output = lora("load", "fresh", tmp_path / "adapter")
+        assert code == 0 and "on 2 of 2 engines of tiny" in output
+        before, text = fleet.pulled_tokens, text_of(fleet.routed, "fresh")
+        fleet.decode.wait_metric(PULLED, before + 299, **EXTERNAL)
+        return text
+
+    def text_of(clients, model):
+        return complete(clients, model).raise_for_status().json()["choices"][0]["text"]
+
+    monkeypatch.setenv("KVFERRY_SECRET", SECRET["KVFERRY_SECRET"])
+    base, tuned = (text_of(fleet.direct, model) for model in ("tiny", "tuned"))
+    assert len({base, tuned, load_and_ask(seed=1)}) == 3
+    assert load_and_ask(seed=0) == tuned
+
+    code, output = lora("load", "fresh", tmp_path / "typo")
+    assert code == 1 and "Nothing has changed" in output and "typo" in output
+    assert text_of(fleet.routed, "fresh") == tuned
+    order = {"version": 2**50, "model": "tiny", "name": "fresh", "path": ""}
+    assert fleet.decode.post("/kvferry/adapter", order).status_code == 401
+
+    assert lora("unload", "fresh")[0] == 0
+    assert complete(fleet.routed, "fresh").status_code == 404
