@@ -4,12 +4,14 @@ from dataclasses import replace
 
 from aiohttp import web
 
+from kvferry.protocol.messages import AdapterOrder
 from kvferry.router.api import sse
 from kvferry.router.api.body import Body
 from kvferry.router.api.endpoints import Messages
 from kvferry.router.api.errors import ApiError, no_engine
 from kvferry.router.api.generate import Generate
 from kvferry.router.backends.base import EngineBackend
+from kvferry.router.backends.sglang.adapters import send_order
 from kvferry.router.backends.sglang.apis import as_sglang_has, find_unsupported
 from kvferry.router.backends.sglang.bodies import split_choices, without_routing
 from kvferry.router.backends.sglang.choices import MultiChoiceRequest
@@ -52,6 +54,11 @@ class SglangBackend(EngineBackend):
 
     async def describe(self, client: ProbeClient, role: Role) -> ServerInfo:
         return await read_server_info(client, role)
+
+    async def send_adapter_order(
+        self, client: ProbeClient, order: AdapterOrder, is_listed: bool
+    ) -> None:
+        await send_order(client, order, is_listed)
 
     def health_path(self, core_answers: bool) -> str:
         # SGLang's /health generates a token, and takes a second. A status port tells more.
