@@ -74,7 +74,7 @@ def new_tracer(endpoint: str | None) -> Tracer:
     try:
         from kvferry.router.telemetry.otel import OtelTracer
     except ImportError as error:
-        message = "--otlp-traces-endpoint needs OpenTelemetry: pip install 'kvferry[otel]'"
+        message = '--otlp-traces-endpoint needs OpenTelemetry: pip install ".[otel]" in a clone'
         raise ConfigError(f"{message} ({error})") from None
     return OtelTracer(endpoint)
 
