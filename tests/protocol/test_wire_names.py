@@ -72,7 +72,7 @@ STRUCTS = {
     messages.AdapterOrders: "digest orders",
     messages.SentKeys: "since added",
     messages.KeyChanges: "version added removed is_whole",
-    journal.ServerInfo: "journal stores_responses api_servers responses",
+    journal.ServerInfo: "journal stores_responses api_servers responses resolves_adapters",
     responses.StoredResponse: (
         "id response messages is_harmony input_tokens output_tokens revision"
     ),

@@ -20,6 +20,7 @@ from tests.support.engine import Engine
 from tests.support.handoffs import connector
 
 SECRET = {"KVFERRY_SECRET": "the router's tests' own secret value"}
+ON_DEMAND = "on-demand"  # An adapter that the engines load when a request names it.
 PULLED = "vllm:prompt_tokens_by_source_total"
 EXTERNAL = {"source": "external_kv_transfer"}
 # For tests that count pulled tokens. Otherwise measured speeds decide whether a warm prompt moves.
@@ -35,7 +36,7 @@ _TEMPLATE = (
     "{% if enable_thinking %}<think>{% else %}<think></think>{% endif %}"
 )
 _FLAGS = (
-    *("--served-model-name", "tiny", "--enable-prompt-tokens-details"),
+    *("--served-model-name", "tiny", "--enable-prompt-tokens-details", "--enable-scale-out"),
     *("--logits-processors", FORCING_PROCESSOR),
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"),
     *("--default-chat-template-kwargs", '{"enable_thinking": false}'),
@@ -113,18 +114,28 @@ def router_before(prefill_url, decode_url, folder, *flags):
 def running_fleet(engines, models, folder):
     model = _with_thinking(models.llama(), folder / "model")
     flags = (*_FLAGS, "--enable-lora", "--lora-modules", f"tuned={models.lora()}")
-    kv = connector(host="127.0.0.1")
+    kv, env = connector(host="127.0.0.1"), _ENV | _resolving(models.lora(1), model, folder)
     with ExitStack() as stack:
-        started = [engines.start(model, *flags, kv=one, env=_ENV) for one in (kv, kv, None)]
+        started = [engines.start(model, *flags, kv=one, env=env) for one in (kv, kv, None)]
         for engine in started:
             stack.callback(engine.kill)
         prefill, decode, plain = (engine.wait_ready() for engine in started)
         router = stack.enter_context(
             router_before(prefill.url, decode.url, folder, ALWAYS_HAND_OFF)
         )
-        another = partial(engines.start, model, *flags, kv=kv, env=_ENV)
+        another = partial(engines.start, model, *flags, kv=kv, env=env)
         clients = Clients(router.url, stack), Clients(plain.url, stack)
         yield Fleet(prefill, decode, plain, another, *clients)
+
+
+def _resolving(adapter, model, folder):
+    """The variables with which vLLM finds this adapter by its name."""
+    shutil.copytree(adapter, folder / "adapters" / ON_DEMAND)
+    path = folder / "adapters" / ON_DEMAND / "adapter_config.json"
+    base = {"base_model_name_or_path": str(model)}
+    path.write_text(json.dumps(json.loads(path.read_text()) | base))
+    place = str(folder / "adapters")
+    return {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_LORA_RESOLVER_CACHE_DIR": place}
 
 
 def _with_thinking(model, folder):

@@ -5,14 +5,14 @@ That is ids, times, the last digits of a logprob, and how many tokens share one 
 
 from collections.abc import Iterator
 
-_IDS = {"id", "item_id", "call_id", "signature", "previous_response_id"}
+_IDS = {"id", "item_id", "call_id", "signature", "previous_response_id", "request_id"}
 _TIMES = {"created", "created_at"}
 _TEXTS = {"text", "content", "reasoning", "arguments", "delta", "thinking", "partial_json"}
 
 
 def comparable(reply):
     if isinstance(reply, Iterator):
-        reply = _joined([_masked(event.to_dict(warnings=False)) for event in reply])
+        reply = _joined([comparable(event) for event in reply])
     elif hasattr(reply, "to_dict"):
         reply = reply.to_dict(warnings=False)
     return _masked(reply)

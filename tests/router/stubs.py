@@ -135,7 +135,7 @@ class Stub:
             self.active -= 1
 
     async def behave(self, request):
-        body = await request.json()
+        body = json.loads(await request.read())
         if body.get("stream"):
             return await stream(ROLE, TOKEN, END)(request)
         reply = WHOLE | {"kv_transfer_params": None}

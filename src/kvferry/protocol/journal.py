@@ -45,6 +45,7 @@ class ServerInfo(msgspec.Struct, frozen=True):
     stores_responses: bool = False
     api_servers: int = 1
     responses: int = 0  # The version of `protocol.responses`, if routers can share its store.
+    resolves_adapters: bool = False  # It loads a LoRA adapter when a request first names it.
 
 
 class Delta(msgspec.Struct, array_like=True, omit_defaults=True):

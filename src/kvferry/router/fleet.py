@@ -89,7 +89,8 @@ class Fleet:
 
     def upstream_request(self, http: web.Request, api: Api, content_type: str) -> UpstreamRequest:
         """Forwards the client's headers, trace headers among them."""
-        given = ((name.lower(), value) for name, value in http.headers.items())
+        # Of two with one name, an engine would read the first.
+        given = [(name.lower(), value) for name, value in http.headers.items()][::-1]
         headers = {name: value for name, value in given if name not in _NOT_FORWARDED}
         headers.update(self._credentials, **{"content-type": content_type})
         return UpstreamRequest(http.method, http.rel_url.raw_path_qs, headers, api)

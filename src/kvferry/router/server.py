@@ -18,7 +18,7 @@ from aiohttp.typedefs import Handler
 from kvferry.errors import ConfigError
 from kvferry.router import limits
 from kvferry.router.api.error_handler import error_response, from_aiohttp
-from kvferry.router.api.errors import ApiError
+from kvferry.router.api.errors import ApiError, internal_error
 from kvferry.router.app import Router
 
 STOP_GRACE_S = 30.0
@@ -181,9 +181,10 @@ class _ClientConnection(web.RequestHandler):
         exc: BaseException | None = None,
         message: str | None = None,
     ) -> web.StreamResponse:
-        if status >= 500:  # A stream has failed, so aiohttp only logs it.
-            return super().handle_error(request, status, exc, message)
         error = ApiError(status, "invalid_http", f"The request cannot be read: {message}")
+        if status >= 500:
+            super().handle_error(request, status, exc, message)  # It raises if a stream has begun.
+            error = internal_error()
         response = error_response(request, error)
         response.force_close()
         return response

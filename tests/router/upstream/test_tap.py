@@ -61,10 +61,18 @@ class RawStream(Rig):
         return stub
 
     async def begin(self):
-        await self.start(min_handoff_tokens=99)
+        await self.connect()
+        await self.read_until(framed(TOKEN))
+        await until(lambda: self.loans)
+
+    async def connect(self, send_bytes=None, **settings):
+        """Until the engine has sent its first token."""
+        await self.start(min_handoff_tokens=99, **settings)
         self.loop, self.is_dropped = asyncio.get_running_loop(), False
         self.decode.script.append(self._hand_over)
         self._asked = asyncio.Event()
+        if send_bytes:  # The router's end of the connection inherits it.
+            self.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_bytes)
         self.client = self.enter_context(socket.socket())
         self.client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 << 10)
         self.client.connect(self.listener.getsockname())
@@ -74,8 +82,6 @@ class RawStream(Rig):
         self.client.sendall((head + body).encode())
         await self._asked.wait()
         self.engine.sendall(_HEAD + framed(_ENTRY + TOKEN))
-        await self.read_until(framed(TOKEN))
-        await until(lambda: self.loans)
 
     async def _hand_over(self, request):
         self.engine = self.enter_context(request.transport.get_extra_info("socket").dup())

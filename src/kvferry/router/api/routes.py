@@ -63,6 +63,7 @@ WITHHELD = frozenset(
     /add_external_corpus /remove_external_corpus /list_external_corpora
 
     /v1/load_lora_adapter /v1/unload_lora_adapter /load_lora_adapter /unload_lora_adapter
+    /adapters /adapters/{adapter_name}
     /load_lora_adapter_from_tensors /init_weight_transfer_engine /shutdown_weight_transfer_engine
     /start_weight_update /start_draft_weight_update /update_weights /finish_weight_update
     /update_weight_version /weight_info /weight_checker /weights_checker /get_world_size
@@ -71,9 +72,10 @@ WITHHELD = frozenset(
     /end_weight_update /plugin_weight_update /init_weights_update_group
     /destroy_weights_update_group /init_weights_send_group_for_remote_instance
     /send_weights_to_remote_instance /remote_instance_transfer_engine_info
-    /get_remote_instance_transfer_engine_info
+    /get_remote_instance_transfer_engine_info /get_transfer_engine_info
+    /register_transfer_engine_info
 
-    /ready /health_generate /load /v1/loads /server_info /get_server_info /model_info
+    /ready /readyz /health_generate /load /v1/loads /server_info /get_server_info /model_info
     /get_model_info /kv_event_sources /start_profile /stop_profile /set_trace_level
     /configure_logging /dumper/{method} /start_expert_distribution_record
     /stop_expert_distribution_record /dump_expert_distribution_record

@@ -71,6 +71,7 @@ class _PassthroughRunner(AttemptRunner):
             upstream, sent = self._stored.lend(plan.decode, upstream, sent)
         async with request.send(plan.decode, sent, upstream=upstream) as reply:
             hide_id_suffix(reply, suffix)
+            request.try_elsewhere_if_model_not_found(plan.decode, reply)
             if self._opaque is not None or body.follows_a_response:
                 request.try_elsewhere_if_not_found(plan.decode, reply)
             if reply.streamed:

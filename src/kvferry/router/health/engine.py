@@ -70,6 +70,10 @@ class EngineInfo:
         return isinstance(self.details, ServerInfo) and self.details.responses == responses.VERSION
 
     @property
+    def resolves_adapters(self) -> bool:
+        return isinstance(self.details, ServerInfo) and self.details.resolves_adapters
+
+    @property
     def keeps_journals(self) -> bool:
         return isinstance(self.details, ServerInfo) and self.details.journal == VERSION
 
@@ -125,7 +129,8 @@ class Engine:
         before, self.info = self.info, replace(self.info, **info)
         if before.kind != self.info.kind and self.orders.role.version:
             self._take_role()
-        if (before.kind, before.models) != (self.info.kind, self.info.models):
+        grouping = attrgetter("kind", "models", "resolves_adapters")
+        if grouping(before) != grouping(self.info):
             self.on_change()
 
     def obey(self, orders: Orders) -> None:

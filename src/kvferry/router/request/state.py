@@ -13,7 +13,13 @@ from aiohttp import web
 
 from kvferry.router.api.body import Body, Payload
 from kvferry.router.api.endpoints import Completions
-from kvferry.router.api.errors import ApiError, EngineBusy, EngineUnreachable, UpstreamError
+from kvferry.router.api.errors import (
+    ApiError,
+    EngineBusy,
+    EngineUnreachable,
+    UpstreamError,
+    no_engine,
+)
 from kvferry.router.api.routes import PLAIN
 from kvferry.router.api.usage import TokenCounts, read_counts
 from kvferry.router.fleet import Fleet
@@ -230,6 +236,18 @@ class RequestState:
         if reply.status == 404 and len(self.fleet.scheduler.candidates(self.query)) > 1:
             self.query.unsuited.add(engine)
             raise TryAgain
+
+    def try_elsewhere_if_model_not_found(self, engine: Engine, reply: UpstreamReply) -> None:
+        """For an adapter that the engine was to load on demand. Others may have it or find it."""
+        query, pool = self.query, self.fleet.pool
+        if reply.status != 404 or query.model is None or query.model in engine.models:
+            return
+        lacking = pool.lacking_too(query.model, engine) | {engine}
+        if not lacking.issuperset(self.fleet.scheduler.candidates(query)):
+            query.unsuited |= lacking
+            raise TryAgain
+        if any(query.model in one.models for one in pool.engines):
+            raise no_engine()
 
     async def respond(self, engine: Engine, reply: UpstreamReply) -> web.StreamResponse:
         """Answer the client with this reply, inside `send`. A stream is relayed to its end."""

@@ -76,6 +76,8 @@ class Pool:
     ) -> Group:
         """The engines that may be given a request; with a model, those that have it.
 
+        An engine that loads adapters on demand counts as having all those of its base model.
+
         A model that no engine is known to have may go to any, which then says so itself.
         """
         having = self._indexed().by_model.get(model)
@@ -91,6 +93,16 @@ class Pool:
                 if engine.health.takes_requests or _is_needed(engine, served)
             )
         return group
+
+    def lacking_too(self, model: str, engine: Engine) -> set[Engine]:
+        """The engines that cannot serve a model, if one that does not list it has failed to."""
+        tried = _base_model(engine) if engine.info.resolves_adapters else None
+        return {
+            one
+            for one in self.engines
+            if model not in one.models
+            if not one.info.resolves_adapters or _base_model(one) == tried
+        }
 
     @property
     def models(self) -> Collection[str | None]:
@@ -120,6 +132,10 @@ class Pool:
         self._groups.clear()
 
 
+def _base_model(engine: Engine) -> str | None:
+    return next(iter(engine.models), None)  # Its adapters come after it.
+
+
 def _is_needed(engine: Engine, served: set[Role]) -> bool:
     """A slow engine is used if no ready one could take its place."""
     stand_ins = {engine.role} if engine.has_fixed_role else {"prefill", "decode"}
@@ -130,6 +146,10 @@ class _Index:
     def __init__(self, engines: list[Engine]) -> None:
         self.roles = {engine.role for engine in engines}
         self.by_model: dict[str | None, list[Engine]] = {}
+        by_base: dict[str | None, set[str]] = {}
         for engine in engines:
-            for model in set(engine.models):
+            by_base.setdefault(_base_model(engine), set()).update(engine.models)
+        for engine in engines:
+            resolves = engine.info.resolves_adapters
+            for model in by_base[_base_model(engine)] if resolves else set(engine.models):
                 self.by_model.setdefault(model, []).append(engine)

@@ -36,7 +36,9 @@ class Middleware:
             await self._app(scope, receive, send)
             return
         if self._serve_http is None:
-            self._serve_http = self._with_store(self._route, scope["app"].state)
+            self._serve_http = self._with_store(self._route, state := scope["app"].state)
+            resolves = patches.resolves_adapters(state)
+            self._info = msgspec.structs.replace(self._info, resolves_adapters=resolves)
         await self._serve_http(scope, receive, send)
 
     def _with_store(self, app: ASGIApp, state: Any) -> ASGIApp:

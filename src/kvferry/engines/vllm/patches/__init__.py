@@ -16,6 +16,7 @@ from kvferry.engines.vllm.patches.api_server import (
     delay_server_exit,
     load_adapter,
     replace_response_stores,
+    resolves_adapters,
     response_server,
     restore_output_in_detokenizers,
 )
@@ -69,6 +70,7 @@ __all__ = [
     "require_config_checks",
     "require_truncation",
     "reserve_device_memory",
+    "resolves_adapters",
     "response_server",
     "restore_output_in_detokenizers",
     "restore_output_in_older_runner",

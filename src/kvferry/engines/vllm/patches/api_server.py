@@ -61,6 +61,13 @@ def can_share_responses(serving: Any) -> bool:
     return all(isinstance(getattr(serving, name, None), dict) for name in names)
 
 
+def resolves_adapters(state: Any) -> bool:
+    """Whether a request may name an adapter that is not loaded yet."""
+    resolvers = getattr(getattr(state, "openai_serving_models", None), "lora_resolvers", ())
+    is_allowed = resolvers and envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
+    return bool(is_allowed and state.engine_client.vllm_config.lora_config)
+
+
 async def load_adapter(models: Any, name: str, path: str) -> None:
     """Under a new number, so that requests which run with the name's earlier weights keep them."""
     from vllm.lora.request import LoRARequest

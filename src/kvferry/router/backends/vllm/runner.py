@@ -142,6 +142,7 @@ class VllmRunner(AttemptRunner):
             handoff=handoff,
             name="prefill",
         ) as reply:
+            request.try_elsewhere_if_model_not_found(engine, reply)
             self._check_not_refused(reply)
             hinted.on_answered()
             result = PrefillResult.parse(reply.head)
@@ -221,6 +222,7 @@ class VllmRunner(AttemptRunner):
         async with request.send(engine, sent, upstream=upstream) as reply:
             if request.relay is not None and (reply.refused or not reply.streamed):
                 raise Diverged(f"it did not take the request: {reply.head[:300]!r}")
+            request.try_elsewhere_if_model_not_found(engine, reply)
             is_changed = bool(hinted.params) or body is not request.body
             if prefill is not None or (is_changed and request.relay is None):
                 self._check_not_refused(reply)
