@@ -5,6 +5,7 @@ connect to a sender, and must get nothing against which to test guesses of the s
 """
 
 import hmac
+import os
 
 from kvferry.errors import Failure, TransferError
 from kvferry.protocol import messages
@@ -27,10 +28,19 @@ def welcome(secret: bytes, asked: Challenge, answer: Hello, epoch: str, layout: 
     return Welcome(_proof(secret, b"sender", asked.nonce, answer.nonce), epoch, layout)
 
 
-def check_welcome(secret: bytes, asked: Challenge, answer: Hello, got: Welcome, epoch: str) -> None:
-    _check_proof(got.proof, _proof(secret, b"sender", asked.nonce, answer.nonce))
-    if got.epoch != epoch:
-        raise TransferError(Failure.RESTARTED, "the sender that made this ticket is gone")
+class Client:
+    """The end that has connected and been challenged. It sends `hello`, and checks the reply."""
+
+    def __init__(self, secret: bytes, asked: Challenge) -> None:
+        self.hello = hello(secret, asked, os.urandom(16))
+        self._proof = _proof(secret, b"sender", asked.nonce, self.hello.nonce)
+
+    def check(self, got: Welcome, epoch: str | None) -> Welcome:
+        """With no `epoch`, any life of the peer will do."""
+        _check_proof(got.proof, self._proof)
+        if epoch not in (None, got.epoch):
+            raise TransferError(Failure.RESTARTED, "the sender that made this ticket is gone")
+        return got
 
 
 def _proof(secret: bytes, role: bytes, first: bytes, second: bytes) -> bytes:

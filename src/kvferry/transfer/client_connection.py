@@ -1,7 +1,6 @@
 """The receiver's end of one connection to a sender, and one read over it."""
 
 import errno
-import os
 import socket
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -121,14 +120,12 @@ class ClientConnection:
         raise TransferError(Failure.TRANSPORT, detail)
 
     def _handshake(self) -> Channel:
-        address, key = (self.sender.host, self.sender.port), self._secret.key
+        address = self.sender.host, self.sender.port
         channel = self.channel = Channel(socket.create_connection(address, HANDSHAKE_S))
-        challenge = channel.expect(Challenge)
-        answer = handshake.hello(key, challenge, os.urandom(16))
-        channel.send(answer)
+        client = handshake.Client(self._secret.key, channel.expect(Challenge))
+        channel.send(client.hello)
         channel.allow_large_frames()
-        welcome = channel.expect(Welcome)
-        handshake.check_welcome(key, challenge, answer, welcome, self.sender.epoch)
+        welcome = client.check(channel.expect(Welcome), self.sender.epoch)
         if self._make_planner is not None:
             self.planner = self._make_planner(welcome.layout)
             self.max_stripes = min(welcome.max_stripes, self.planner.layer_count)

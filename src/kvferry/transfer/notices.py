@@ -217,16 +217,13 @@ class _Connection:
         if not self._secret.permits(self.sender.host):
             detail = f"connecting to {self.sender} needs a secret: set {VARIABLE}"
             raise TransferError(Failure.UNAUTHORIZED, detail)
-        key = self._secret.key
         async with asyncio.timeout(channel.HANDSHAKE_S):
             sock = await self._connect()
             challenge = expected(await self._receive(sock, frames.FrameParser()), Challenge)
-            answer = handshake.hello(key, challenge, os.urandom(16))
-            await self._loop.sock_sendall(sock, frames.encode(answer))
+            client = handshake.Client(self._secret.key, challenge)
+            await self._loop.sock_sendall(sock, frames.encode(client.hello))
             welcome = await self._receive(sock, frames.FrameParser(frames.MAX_FRAME_BYTES))
-        handshake.check_welcome(
-            key, challenge, answer, expected(welcome, Welcome), self.sender.epoch
-        )
+        client.check(expected(welcome, Welcome), self.sender.epoch)
 
     async def send(self, notices: list[Notice]) -> None:
         assert self._channel is not None

@@ -1,7 +1,6 @@
 """The router's end of a connection to an engine's status port."""
 
 import asyncio
-import os
 from contextlib import suppress
 from typing import TypeVar
 
@@ -68,10 +67,9 @@ class StatusClient:
         address, self.accepted = self._address, False
         self._reader, self._writer = await asyncio.open_connection(address.host, address.port)
         self._parser, self.accepted = frames.FrameParser(), True
-        asked = await self._expect(Challenge)
-        self._send(answer := handshake.hello(self._key, asked, os.urandom(16)))
-        welcome = await self._expect(Welcome)
-        handshake.check_welcome(self._key, asked, answer, welcome, address.epoch)
+        client = handshake.Client(self._key, await self._expect(Challenge))
+        self._send(client.hello)
+        client.check(await self._expect(Welcome), address.epoch)
         self._parser.limit_bytes = frames.MAX_FRAME_BYTES
 
     def _send(self, message: Message) -> None:

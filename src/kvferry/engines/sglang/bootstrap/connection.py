@@ -41,11 +41,10 @@ class BootstrapConnection:
         self._channel: Channel | None = None
 
     def connect(self, channel: Channel) -> None:
-        challenge = channel.expect(Challenge)
-        channel.send(hello := handshake.hello(self._key, challenge, os.urandom(16)))
-        welcome = channel.expect(Welcome)
-        handshake.check_welcome(self._key, challenge, hello, welcome, welcome.epoch)
-        self._open(channel, challenge.nonce + hello.nonce, _CLIENT, _SERVER)
+        client = handshake.Client(self._key, challenge := channel.expect(Challenge))
+        channel.send(client.hello)
+        client.check(channel.expect(Welcome), epoch=None)
+        self._open(channel, challenge.nonce + client.hello.nonce, _CLIENT, _SERVER)
 
     def accept(self, channel: Channel) -> None:
         channel.send(challenge := handshake.challenge(os.urandom(16)))
