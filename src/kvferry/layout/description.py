@@ -99,6 +99,11 @@ class Place(msgspec.Struct, frozen=True):
     stage: Index = 0
     stages: Size = 1
 
+    @property
+    def number(self) -> int:
+        """Among all of them, by stage and then by rank."""
+        return self.stage * self.ranks + self.rank
+
     def peers(self, ranks: int) -> range:
         """Those of another engine's ranks that have a share of the heads in common with ours."""
         return range(self.rank * ranks // self.ranks, -(-(self.rank + 1) * ranks // self.ranks))

@@ -124,7 +124,7 @@ class Handoff(abc.ABC):
         # Weights are left to the binding, so that engines that differ in them learn it at once.
         key = hashlib.sha256(b"%d %b" % (request.room, request.inputs)).digest()
         rank, lacks_draft = plugin.rank, not plugin.pages.has_draft
-        message = Enter(self.id, key, rank.number, rank.count, ticket, lacks_draft)
+        message = Enter(self.id, key, rank.place.number, rank.count, ticket, lacks_draft)
         self.entry = plugin.bootstrap.enter(request.bootstrap_address, message, self.fail)
 
     def _check_time(self) -> None:

@@ -49,10 +49,6 @@ class RankInfo:
     pipeline_stages: int = 1  # Under prefill CP, each is several of the place's stages.
 
     @property
-    def number(self) -> int:
-        return self.place.stage * self.place.ranks + self.place.rank
-
-    @property
     def count(self) -> int:
         return self.place.stages * self.place.ranks
 
@@ -73,7 +69,7 @@ class PluginState:
         weights: SglangWeights,
     ) -> None:
         self.settings, self.rank, self.pages, self.weights = settings, info, pages, weights
-        self.metrics = SglangMetrics(info.dp_rank, info.number == 0)
+        self.metrics = SglangMetrics(info.dp_rank, info.place.number == 0)
         self.quarantine = Quarantine(settings.quarantine_share, self.metrics)
         self.step_timer = StepTimer()
         self.occupancy: Occupancy | None = None
@@ -92,7 +88,7 @@ class PluginState:
         self._seed, self._count = seeds[0].encode(), itertools.count()
         self._senders: tuple[Endpoint, ...] = senders if is_prefill else ()
         self.stage = self._link_stages(info) if is_prefill and info.pipeline_stages > 1 else None
-        if info.number == 0:
+        if info.place.number == 0:
             self._open_status_port(info, layouts[:: info.place.ranks])
             is_on_gpu = pages.aux.accelerator.device.type != "cpu"
             if is_on_gpu and (cost := unused_rdma(settings.transport, settings.trusted_network)):
@@ -137,7 +133,7 @@ class PluginState:
         }
 
     def _open_sender(self, info: RankInfo) -> Endpoint:
-        settings, index = self.settings, info.dp_rank * info.count + info.number
+        settings, index = self.settings, info.dp_rank * info.count + info.place.number
         self.sender = Sender(
             port=settings.port + index if settings.port else 0,
             advertised_host=settings.advertised_host,
@@ -155,7 +151,7 @@ class PluginState:
         self._resources += [self.receiver, self.canceller]
 
     def _link_stages(self, info: RankInfo) -> FirstStage | LaterStage:
-        stage, rank = divmod(info.number, info.count // info.pipeline_stages)
+        stage, rank = divmod(info.place.number, info.count // info.pipeline_stages)
         key, link = self._secret.key, None
         if stage == 0:
             host = "127.0.0.1" if self._secret.loopback_only else info.own_ip()

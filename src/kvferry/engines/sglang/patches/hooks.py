@@ -72,7 +72,7 @@ def _create_receiver(original: Call, queue: Any, req: Any, is_rebootstrap: bool 
             plugin, handoff_request(req, (host, req.bootstrap_port), is_rebootstrap)
         )
         req.kvferry_handoff = entry.kv_receiver.handoff = handoff
-        if is_rebootstrap and plugin.rank.number == 0:
+        if is_rebootstrap and plugin.rank.place.number == 0:
             body = recompute_body(req, queue.scheduler)
             request_recompute(handoff, host, body, plugin.settings.max_hold_s)
     return entry

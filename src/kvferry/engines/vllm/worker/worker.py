@@ -45,7 +45,7 @@ class ConnectorWorker:
         )
         self._config, self._settings = config, settings
         place = own_place(config)
-        rank, self._groups, self._layout = place.stage * place.ranks + place.rank, [0], b""
+        rank, self._groups, self._layout = place.number, [0], b""
         patches.claim_reserved_memory(config)
         if uses_older_runner(config):
             patches.restore_output_in_older_runner()
