@@ -1,6 +1,6 @@
 """Prefix reuse on public traces, and what its index costs a router.
 
-traces    the readers, and the part of a trace that CPU engines can replay
+traces    a trace as whole blocks, and the part of it that CPU engines can replay
 real      that part on real engines, beside smg
 restart   conversations on real engines, through a rolling restart
 modelled  whole traces through the router's own scheduler, on modelled engines

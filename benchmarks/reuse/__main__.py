@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.reuse import index, modelled, real, restart, traces
+from kvferry.errors import ConfigError
 
 
 def main():
@@ -33,7 +34,7 @@ def main():
     if "modelled" in parts or "real" in parts:
         try:
             both = traces.read_agents(options.traces), traces.read_mooncake(options.traces)
-        except traces.TraceError as error:
+        except ConfigError as error:
             parser.error(str(error))
     if "index" in parts:
         index.run()

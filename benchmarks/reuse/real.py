@@ -18,7 +18,6 @@ from collections import Counter
 from functools import cache, partial
 from pathlib import Path
 
-import aiohttp
 import uvloop
 from tokenizers import Tokenizer
 
@@ -28,7 +27,8 @@ from benchmarks.report import row, table
 from benchmarks.reuse import traces
 from benchmarks.reuse.lru import BlockCache
 from benchmarks.router import routers
-from kvferry.bench.client import post, read_events
+from kvferry.bench.compare.load import OpenLoopLoad, completion
+from kvferry.utils.http import open_session
 from tests.support.engines import Engines, Zygote
 from tests.support.models import Models
 from tests.support.waiting import wait_until
@@ -126,27 +126,20 @@ def computed_by_one_cache(prompts, cache_tokens=None):
 async def replay(url, prompts):
     """The times to first token. A conversation's turn waits for the one before it."""
     slots, latest, sent = asyncio.Semaphore(CLIENTS), {}, []
-    connector = aiohttp.TCPConnector(force_close=True)
-    async with aiohttp.ClientSession(connector=connector) as session, asyncio.TaskGroup() as tasks:
+    async with open_session() as session, asyncio.TaskGroup() as tasks:
+        load = OpenLoopLoad(session, [url], TIMEOUT_S)
         for conversation, prompt in prompts:
             if conversation in latest:
                 await latest[conversation]
             await slots.acquire()
-            latest[conversation] = task = tasks.create_task(_ask(session, url, prompt))
+            request = completion(MODEL, json.dumps(prompt).encode(), ANSWER_TOKENS)
+            task = tasks.create_task(load.send_one(request, time.monotonic()))
             task.add_done_callback(lambda _: slots.release())
             sent.append(task)
-    return [task.result() for task in sent]
-
-
-async def _ask(session, url, prompt):
-    body = {"model": MODEL, "prompt": prompt, "max_tokens": ANSWER_TOKENS, "temperature": 0}
-    body |= {"ignore_eos": True, "stream": True}
-    began_s, events = time.monotonic(), []
-    async with post(session, f"{url}/v1/completions", body, TIMEOUT_S) as response:
-        async for data in read_events(response):
-            events += [(time.monotonic(), one) for one in json.loads(data).get("choices", ())]
-    assert events and events[-1][1]["finish_reason"] == "length", events
-    return events[0][0] - began_s
+            latest[conversation] = task
+    timings = [task.result() for task in sent]
+    assert not (failures := [one.failure for one in timings if one.failure]), failures[0]
+    return [one.ttft_s for one in timings]
 
 
 def _measure(name, fleet, smg, prompts, warm_up):

@@ -1,23 +1,13 @@
-"""Two public traces, which have times, lengths and hashes of blocks, but no text."""
+"""Two public traces as whole blocks, and the parts of them that CPU engines can replay."""
 
-import contextlib
-import gzip
+import itertools
+import math
 import random
-import zlib
 from collections import defaultdict
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-import msgspec
-
-# The agents were recorded one by one, with pauses of up to days.
-MAX_PAUSE_S = 300.0
-START_WINDOW_S = 600.0
-
-_Count = Annotated[int, msgspec.Meta(ge=0)]
-
-
-class TraceError(Exception):
-    """A trace is missing or malformed."""
+from kvferry.bench.traces import read_trace
+from kvferry.bench.traces.hashed import AGENT_BLOCK_TOKENS, MOONCAKE_BLOCK_TOKENS
 
 
 class Request(NamedTuple):
@@ -52,47 +42,24 @@ class Trace(NamedTuple):
         return self._replace(requests=sorted(one for turns in conversations for one in turns))
 
 
-class _Chat(msgspec.Struct):
-    timestamp: _Count
-    output_length: _Count
-    hash_ids: Annotated[list[int], msgspec.Meta(min_length=1)]
-
-
-class _Turn(msgspec.Struct):
-    t: float
-    out: _Count = 0
-    hash_ids: list[int] = []
-    requests: "list[_Turn]" = []  # A sub-agent's, timed from its own start.
-
-
-class _Agent(msgspec.Struct):
-    requests: list[_Turn]
-
-
 def read_mooncake(folder):
     """All its prompts begin with the same block, so the second one names the conversation."""
-    names, requests = {}, []
-    with _reading(path := folder / "mooncake" / "conversation_trace.jsonl"):
-        for chat in msgspec.json.Decoder(_Chat).decode_lines(path.read_bytes()):
-            blocks = _chained(chat.hash_ids, None, names)
-            requests.append(
-                Request(chat.timestamp / 1e3, blocks[:2][-1], blocks, chat.output_length)
-            )
-    return _trace("Mooncake", 512, requests, path)
+    path, size = folder / "mooncake" / "conversation_trace.jsonl", MOONCAKE_BLOCK_TOKENS
+    requests = (
+        Request(one.at_s, blocks[:2][-1], blocks, one.output_tokens)
+        for one, blocks in _with_blocks(read_trace(path), size, math.ceil)
+    )
+    return Trace("Mooncake", size, sorted(requests))
 
 
 def read_agents(folder):
-    """A file's hashes are its own, so no two agents share a prefix."""
-    names, requests, rng = {}, [], random.Random(0)
-    pattern = folder / "weka-claude-code" / "*.json.gz"
-    for number, path in enumerate(sorted(pattern.parent.glob(pattern.name))):
-        with _reading(path):
-            agent = msgspec.json.decode(gzip.decompress(path.read_bytes()), type=_Agent)
-        at_s, last_s = rng.uniform(0, START_WINDOW_S), 0.0
-        for recorded_s, turn in sorted(_turns(agent.requests, 0), key=lambda one: one[0]):
-            at_s, last_s = at_s + min(recorded_s - last_s, MAX_PAUSE_S), recorded_s
-            requests.append(Request(at_s, number, _chained(turn.hash_ids, path, names), turn.out))
-    return _trace("Agents", 64, requests, pattern)
+    """Unlike Mooncake's, a prompt's last, partial block has no hash."""
+    path, size = folder / "weka-claude-code", AGENT_BLOCK_TOKENS
+    requests = (
+        Request(one.at_s, one.conversation, blocks, one.output_tokens)
+        for one, blocks in _with_blocks(read_trace(path), size, math.floor)
+    )
+    return Trace("Agents", size, sorted(requests))
 
 
 def shortened(trace, factor, max_tokens, turns=None):
@@ -113,27 +80,14 @@ def sampled(trace, distinct_tokens):
     return trace.of(drawn)
 
 
-def _turns(entries, start_s):
-    for entry in entries:
-        if entry.hash_ids:
-            yield start_s + entry.t, entry
-        yield from _turns(entry.requests, start_s + entry.t)
-
-
-def _chained(hashes, root, names):
-    last = root
-    return tuple(last := names.setdefault((last, one), len(names)) for one in hashes)
-
-
-def _trace(name, block_tokens, requests, path):
-    if not requests:
-        raise TraceError(f"there are no requests in {path}")
-    return Trace(name, block_tokens, sorted(requests))
-
-
-@contextlib.contextmanager
-def _reading(path):
-    try:
-        yield
-    except (OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
-        raise TraceError(f"cannot read {path}: {error}") from None
+def _with_blocks(trace, block_tokens, rounded):
+    numbers, own = itertools.count(), {}
+    for request in trace.requests:
+        blocks = []
+        for owner, *positions in reversed(list(request.prompt.spans())):
+            start, stop, end = (rounded(at / block_tokens) for at in (*positions, owner.tokens))
+            if owner not in own:
+                own[owner] = list(itertools.islice(numbers, end - start))
+            blocks += own[owner][: stop - start]
+        if blocks:
+            yield request, tuple(blocks)

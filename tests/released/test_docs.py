@@ -23,7 +23,7 @@ PAGES = {
     "drain": ["operating"],
     "role": ["operating"],
     "doctor": ["operating"],
-    "bench": ["fault-tolerance", "performance"],
+    "bench": ["fault-tolerance", "performance", "sizing"],
     "capture": ["hidden-states"],
 }
 

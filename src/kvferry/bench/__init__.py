@@ -2,12 +2,14 @@
 
 fault_injection  `--chaos`: injects faults into a fleet under load, and checks every answer
 compare          `--url`: disaggregated against aggregated serving, on the same engines
-client           the streaming HTTP client of both
+sizing           `--trace` and `--find-split`: how much traffic, with how many prefill engines?
+traces           reads recorded traffic
+client           the streaming HTTP client of them all
 output           their tables and files
 ports            reserves consecutive loopback ports
 
-Each has its own load generator. The chaos test keeps a fixed number of requests in flight, so that
-faults always meet work. The comparison sends at a fixed rate, so that queueing shows in the TTFT.
+The chaos test keeps a fixed number of requests in flight, so that faults always meet work. The
+others share a load generator that sends on time, so that queueing shows in the TTFT.
 """
 
 from kvferry.bench.fault_injection.plan import FAULT_KINDS as KINDS

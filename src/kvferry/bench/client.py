@@ -1,9 +1,10 @@
-"""The HTTP requests of both benchmarks. None is retried, so that every failure shows.
+"""The HTTP requests of the benchmarks. None is retried, so that every failure shows.
 
 They share no code with the router, or a bug in that code could hide itself.
 """
 
 import asyncio
+import json
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,6 +14,7 @@ import aiohttp
 from kvferry.utils.http import CLIENT_ERRORS, NoResponse, request
 
 _QUOTE_CHARS = 300
+_JSON = {"Content-Type": "application/json"}
 
 
 class RequestFailed(Exception):
@@ -21,6 +23,10 @@ class RequestFailed(Exception):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class RequestTimedOut(RequestFailed):
+    """A response was not complete in time."""
 
 
 async def get(url: str, key: str | None, timeout_s: float) -> bytes:
@@ -36,17 +42,21 @@ async def get(url: str, key: str | None, timeout_s: float) -> bytes:
 
 @asynccontextmanager
 async def post(
-    session: aiohttp.ClientSession, url: str, body: dict[str, object], timeout_s: float
+    session: aiohttp.ClientSession, url: str, body: dict[str, object] | bytes, timeout_s: float
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """Yield a 200 response. A failure, also while the block reads it, raises RequestFailed."""
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
     try:
-        async with asyncio.timeout(timeout_s), session.post(url, json=body) as response:
+        async with (
+            asyncio.timeout(timeout_s),
+            session.post(url, data=data, headers=_JSON) as response,
+        ):
             if response.status != 200:
                 text = (await response.content.read(2 * _QUOTE_CHARS)).decode(errors="replace")
                 raise RequestFailed(f"status {response.status}: {quote(text)}", response.status)
             yield response
     except TimeoutError:
-        raise RequestFailed(f"no complete response in {timeout_s:g} s") from None
+        raise RequestTimedOut(f"no complete response in {timeout_s:g} s") from None
     except (*CLIENT_ERRORS, ValueError) as error:
         cause = f"{type(error).__name__} {quote(str(error))}"
         raise RequestFailed(f"the connection broke: {cause}") from None

@@ -1,4 +1,4 @@
-"""The tables and files that both benchmarks write."""
+"""The tables and files that the benchmarks write."""
 
 import io
 import json

@@ -1,11 +1,16 @@
 """The benchmark on real vLLM engines, checked against their own counters."""
 
+import asyncio
 import json
+from pathlib import Path
 
+import httpx
 import pytest
 
+from kvferry.launch.control import send_order
+from kvferry.router import admin
 from tests.cli.running import between, run
-from tests.router.real_fleet import SECRET, router_before
+from tests.router.real_fleet import ALWAYS_HAND_OFF, SECRET, router_before
 from tests.support.handoffs import connector
 
 PULLED = "kvferry_pulled_bytes_total"
@@ -53,6 +58,31 @@ def test_the_doctor_passes_the_same_engines(pair, monkeypatch):
     before, found = pair[1].metric(PULLED), between(*pair)
     assert not found.troubles
     found.one("ok", f"{int(pair[1].metric(PULLED) - before):,} bytes moved over shm")
+
+
+@pytest.mark.slow
+def test_the_routers_own_log_is_replayed_on_each_split_from_equal_caches(
+    pair, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("KVFERRY_SECRET", SECRET["KVFERRY_SECRET"])
+    monkeypatch.chdir(tmp_path)
+    with router_before(*(one.url for one in pair), tmp_path, ALWAYS_HAND_OFF) as router:
+        for turn in range(4):
+            body = {"prompt": "A shared prefix. " * 150 + f"Turn {turn}. " * 9, "max_tokens": 3}
+            httpx.post(f"{router.url}/v1/completions", json=body, timeout=120).raise_for_status()
+        router.wait_for(r'(?s)("prefixes".*){4}')
+        Path("router.log").write_text(router.output)
+        flags = "--find-split", "--rates", 2, "--rounds", 1, "--json", "report.json"
+        status, output = run("bench", "--url", router.url, "--trace", "router.log", *flags)
+        assert status == 0 and "has 4 requests" in output, output
+        for engine, role in zip(pair, ("prefill", "decode"), strict=True):
+            reply = asyncio.run(send_order(router.url, admin.PATH, {"url": engine.url}, 60))
+            assert {"role": role, "kv_senders": 1}.items() <= reply["engines"][0].items()
+    aggregated, split = json.loads(Path("report.json").read_text())["rows"]
+    assert (aggregated["handoffs"], split["handoffs"]) == (0, 4)
+    # Three of the four can hit. With more, a split found the prompts of the one before.
+    assert 0 < split["cache_hit_rate"] < 0.75 and aggregated["cache_hit_rate"] < 0.75
+    assert pair[0].metric(PULLED) > 0  # In the warm-up, the two swapped roles.
 
 
 @pytest.mark.long

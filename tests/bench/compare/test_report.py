@@ -59,7 +59,15 @@ def test_the_json_keeps_its_released_keys_and_values():
     report = msgspec.to_builtins(
         make_report(rounds(DISAGGREGATED, 10) + rounds(AGGREGATED, 5), SLO)
     )
-    assert list(report) == ["limits", "rows", "pulls", "pulled_bytes", "problems", "verdict"]
+    assert list(report) == [
+        "limits",
+        "rows",
+        "pulls",
+        "pulled_bytes",
+        "problems",
+        "verdict",
+        "lag_s",
+    ]
     assert report["limits"] == {"first_token_s": 1, "gap_s": 0.1}
     assert report["rows"][0] == {
         "rate": 2,

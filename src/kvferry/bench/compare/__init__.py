@@ -2,9 +2,12 @@
 
 SGLang's engines cannot serve alone, so of them only the disaggregated mode is measured.
 
-run     the options, and the steps of a run: the warm-up, the rounds, the files
-fleet   finds the router's engines, and reads from their metrics what they have pulled
-load    sends requests at Poisson arrival times, and times each token
-report  TTFT, ITL, goodput and the verdict, and their table. No I/O
-plot    draws the report
+options   the options, which `sizing` shares, as it does the next four modules
+fleet     finds the router's engines, and reads from their metrics what they have pulled
+workload  what a trial sends: random prompts, or a stretch of a trace
+load      sends requests at their arrival times, and times each token
+trial     one workload at one rate, with the engines' counters
+run       the steps of a run: the warm-up, the rounds, the files
+report    TTFT, ITL, goodput and the verdict, and their table. No I/O
+plot      draws the report
 """

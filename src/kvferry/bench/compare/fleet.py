@@ -11,7 +11,7 @@ from kvferry.bench.client import RequestFailed, get
 from kvferry.errors import ConfigError
 from kvferry.router.backends.sglang.backend import SGLANG
 from kvferry.router.health.metrics import EngineMetrics
-from kvferry.router.telemetry.status import RouterStatus
+from kvferry.router.telemetry.status import HARMLESS_PULLS, RouterStatus
 
 METRICS_LAG_S = 5.0
 
@@ -40,13 +40,38 @@ class PullCounts:
 
     by_outcome: Counter[str] = field(default_factory=Counter)
     bytes_by_transport: Counter[str] = field(default_factory=Counter)
+    prompt_tokens: Counter[str] = field(default_factory=Counter)  # Computed, local or fetched.
 
     def __add__(self, other: "PullCounts") -> "PullCounts":
         size_bytes = self.bytes_by_transport + other.bytes_by_transport
-        return PullCounts(self.by_outcome + other.by_outcome, size_bytes)
+        tokens = self.prompt_tokens + other.prompt_tokens
+        return PullCounts(self.by_outcome + other.by_outcome, size_bytes, tokens)
+
+    @property
+    def handoffs(self) -> int:
+        """Those that succeeded, if any bytes moved."""
+        return self.by_outcome["ok"] if self.bytes_by_transport else 0
+
+    @property
+    def failures(self) -> str:
+        return ", ".join(
+            f"{n} {code}" for code, n in self.by_outcome.items() if code not in HARMLESS_PULLS
+        )
 
 
-async def find_fleet(url: str, key: str | None, model: str | None) -> RunningFleet:
+class _ModelCard(msgspec.Struct):
+    id: str
+    max_model_len: int | None = None
+    parent: str | None = None  # Of an adapter.
+
+
+class _ModelList(msgspec.Struct):
+    data: list[_ModelCard]
+
+
+async def find_fleet(
+    url: str, key: str | None, model: str | None, needs_both_roles: bool = True
+) -> RunningFleet:
     try:
         listed = msgspec.json.decode(await _get(f"{url}/status", key), type=RouterStatus).engines
     except ValueError as error:
@@ -57,10 +82,20 @@ async def find_fleet(url: str, key: str | None, model: str | None) -> RunningFle
     model = model or (ready[0].models[0] if ready else "any model")
     serving = [one for one in ready if model in one.models]
     urls = {role: [e.url for e in serving if e.role == role] for role in ("prefill", "decode")}
-    if missing := [role for role in urls if not urls[role]]:
+    if (missing := [role for role in urls if not urls[role]]) and (needs_both_roles or not serving):
         raise ConfigError(f"the router has no ready {' or '.join(missing)} engine for {model}")
     can_aggregate = all(one.kind != SGLANG.name for one in serving)
     return RunningFleet(model, urls["prefill"], urls["decode"], can_aggregate)
+
+
+async def read_context(url: str, key: str | None, model: str) -> int | None:
+    """The most tokens that a request may have, if the engines tell."""
+    try:
+        cards = msgspec.json.decode(await _get(f"{url}/v1/models", key), type=_ModelList).data
+    except ValueError as error:
+        raise ConfigError(f"cannot list the models of the router at {url}: {error}") from None
+    names = {model, *(card.parent for card in cards if card.id == model)}
+    return min(filter(None, (one.max_model_len for one in cards if one.id in names)), default=None)
 
 
 async def read_metrics(fleet: RunningFleet, key: str | None) -> list[EngineMetrics]:
@@ -83,7 +118,7 @@ async def pulls_since(
         pulls = PullCounts()
         for now, earlier in zip(await read_metrics(fleet, key), before, strict=True):
             added = now.since(earlier)
-            pulls += PullCounts(added.pulls, added.pulled_bytes)
+            pulls += PullCounts(added.pulls, added.pulled_bytes, added.prefill_tokens)
         if pulls.by_outcome.total() >= expected or time.monotonic() > deadline_s:
             return pulls
         await asyncio.sleep(_POLL_S)

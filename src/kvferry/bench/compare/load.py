@@ -4,15 +4,16 @@ import asyncio
 import itertools
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import aiohttp
 import msgspec
 
-from kvferry.bench.client import RequestFailed, post, quote, read_events
+from kvferry.bench.client import RequestFailed, RequestTimedOut, post, quote, read_events
 
-_TOKEN_IDS = range(100, 1000)  # In every vocabulary.
+_REFUSED = (429, 503)
 _UNAUTHORIZED = "its key is missing or wrong; an engine's goes in --engine-key"
 
 
@@ -36,6 +37,8 @@ class RequestTiming:
     due_s: float  # Not when it was sent, or a client that lags would hide a queue.
     token_times_s: list[float] = field(default_factory=list)
     failure: str | None = None
+    is_overload: bool = False  # It failed as requests do in a fleet that has too many.
+    lag_s: float = 0.0  # How late it was sent.
 
     @property
     def ttft_s(self) -> float:
@@ -52,17 +55,24 @@ def arrival_times(count: int, rate: float, seed: str) -> list[float]:
     return sorted(rng.uniform(0, count / rate) for _ in range(count))
 
 
-def random_request(model: str, prompt_tokens: int, output_tokens: int) -> dict[str, object]:
-    """Unseeded, or whichever mode or run came second would hit the prefix cache."""
-    return {
+class Completion(NamedTuple):
+    """A request for a stream of exactly `output_tokens` tokens."""
+
+    body: bytes
+    output_tokens: int
+
+
+def completion(model: str, prompt_json: bytes, output_tokens: int) -> Completion:
+    body = {
         "model": model,
-        "prompt": random.Random().choices(_TOKEN_IDS, k=prompt_tokens),
+        "prompt": msgspec.Raw(prompt_json),
         "max_tokens": output_tokens,
         "ignore_eos": True,
         "temperature": 0,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+    return Completion(msgspec.json.encode(body), output_tokens)
 
 
 class OpenLoopLoad:
@@ -73,15 +83,15 @@ class OpenLoopLoad:
         self._in_flight = dict.fromkeys(urls, 0)  # The least recently used comes first.
 
     async def send(
-        self, arrivals_s: Sequence[float], new_body: Callable[[], dict[str, object]]
+        self, arrivals_s: Sequence[float], requests: Iterable[Completion]
     ) -> list[RequestTiming]:
         """Return when all have ended, so that no work is left over for the next trial."""
         began_s, tasks = time.monotonic(), []
         async with asyncio.TaskGroup() as group:
-            for offset_s in arrivals_s:
-                body, due_s = new_body(), began_s + offset_s
+            for offset_s, request in zip(arrivals_s, requests, strict=True):
+                due_s = began_s + offset_s
                 await asyncio.sleep(due_s - time.monotonic())
-                tasks.append(group.create_task(self._send_one(self._pick_url(), body, due_s)))
+                tasks.append(group.create_task(self.send_one(request, due_s)))
         return [task.result() for task in tasks]
 
     def _pick_url(self) -> str:
@@ -89,15 +99,17 @@ class OpenLoopLoad:
         self._in_flight[url] = self._in_flight.pop(url) + 1
         return url
 
-    async def _send_one(self, url: str, body: dict[str, object], due_s: float) -> RequestTiming:
-        timing, endpoint = RequestTiming(due_s), f"{url}/v1/completions"
+    async def send_one(self, request: Completion, due_s: float) -> RequestTiming:
+        url, timing = self._pick_url(), RequestTiming(due_s, lag_s=time.monotonic() - due_s)
+        endpoint = f"{url}/v1/completions"
         try:
-            async with post(self._session, endpoint, body, self._timeout_s) as response:
+            async with post(self._session, endpoint, request.body, self._timeout_s) as response:
                 # A mode that generated fewer tokens would look faster.
-                if (tokens := await _time_tokens(response, timing)) != body["max_tokens"]:
-                    raise RequestFailed(f"{tokens} tokens came, not {body['max_tokens']}")
+                if (tokens := await _time_tokens(response, timing)) != request.output_tokens:
+                    raise RequestFailed(f"{tokens} tokens came, not {request.output_tokens}")
         except RequestFailed as error:
             timing.failure = f"{url}: {_UNAUTHORIZED if error.status == 401 else error}"
+            timing.is_overload = isinstance(error, RequestTimedOut) or error.status in _REFUSED
         finally:
             self._in_flight[url] -= 1
         return timing

@@ -3,22 +3,23 @@
 The structs are the `--json` output, whose released keys are pinned with `field(name=...)`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
 from msgspec import Struct, field
+from numpy.typing import ArrayLike
 
 from kvferry.bench.compare.fleet import PullCounts
 from kvferry.bench.compare.load import RequestTiming
 from kvferry.bench.output import format_table
-from kvferry.router.telemetry.status import HARMLESS_PULLS
 
 _MIN_LEAD = 1.1  # A mode must lead by this factor to win, and must lead in every round.
-_UNSATURATED = 0.9  # With this SLO attainment, a mode has not yet reached its highest goodput.
-_HEADERS = (
-    *("\nreq/s", "\nmode", "TTFT, ms\nmedian", "\np99", "ITL, ms\nmedian", "\np99"),
+UNSATURATED = 0.9  # With this SLO attainment, a mode has not yet reached its highest goodput.
+_MAX_LAG = 0.05  # Of the limit on TTFT.
+FIGURES = (
+    *("TTFT, ms\nmedian", "\np99", "ITL, ms\nmedian", "\np99"),
     *("SLO\nattainment", "goodput\nreq/s"),
 )
 
@@ -55,10 +56,13 @@ class Trial:
     pulls: PullCounts
     duration_s: float  # Until the last response had ended.
 
+    @property
+    def span_s(self) -> float:
+        """The whole duration, or a short burst would pass for a sustainable rate."""
+        return max(self.duration_s, len(self.requests) / self.rate)
+
     def goodput(self, slo: Slo) -> float:
-        """Over the whole duration, or a short burst would pass for a sustainable rate."""
-        span_s = max(self.duration_s, len(self.requests) / self.rate)
-        return sum(map(slo.is_met_by, self.requests)) / span_s
+        return sum(map(slo.is_met_by, self.requests)) / self.span_s
 
 
 class Latency(Struct, frozen=True):
@@ -91,6 +95,7 @@ class ComparisonReport(Struct, frozen=True):
     pulled_bytes: dict[str, int]
     problems: list[str]  # Any of them makes the comparison invalid.
     verdict: str | None
+    lag_s: float  # The most by which a request was sent late.
 
     @property
     def modes(self) -> list[ServingMode]:
@@ -112,7 +117,8 @@ def make_report(trials: Sequence[Trial], slo: Slo) -> ComparisonReport:
     outcomes, pulled_bytes = dict(pulls.by_outcome), dict(pulls.bytes_by_transport)
     problems = list(find_problems(trials))
     verdict = None if problems else _verdict(rows)
-    return ComparisonReport(slo, rows, outcomes, pulled_bytes, problems, verdict)
+    lag_s = max((one.lag_s for trial in trials for one in trial.requests), default=0)
+    return ComparisonReport(slo, rows, outcomes, pulled_bytes, problems, verdict, lag_s)
 
 
 def find_problems(trials: Sequence[Trial]) -> Iterator[str]:
@@ -125,14 +131,12 @@ def find_problems(trials: Sequence[Trial]) -> Iterator[str]:
             yield f"{len(failures)} of {len(sent)} {mode} requests failed, first at {failures[0]}"
     pulls = _pulls_of(ServingMode.DISAGGREGATED, trials)
     answered = sum(not request.failure for request in requests[ServingMode.DISAGGREGATED])
-    if (done := pulls.by_outcome["ok"] if pulls.bytes_by_transport else 0) < answered:
+    if (done := pulls.handoffs) < answered:
         others = [f"{count} {code}" for code, count in pulls.by_outcome.items() if code != "ok"]
         why = ", ".join(others) or "is the router's --min-handoff-tokens above --prompt-tokens?"
         yield f"only {done} of {answered} disaggregated requests were handed off ({why})"
-    elif failed := [
-        f"{n} {code}" for code, n in pulls.by_outcome.items() if code not in HARMLESS_PULLS
-    ]:
-        yield f"handoffs failed and were retried ({', '.join(failed)})"
+    elif pulls.failures:
+        yield f"handoffs failed and were retried ({pulls.failures})"
     if count := _pulls_of(ServingMode.AGGREGATED, trials).by_outcome.total():
         yield f"{count} handoffs happened in aggregated rounds, so others are using these engines"
 
@@ -150,16 +154,17 @@ def _rate_result(rounds: Sequence[Trial], slo: Slo) -> RateResult:
         mode=rounds[0].mode,
         requests=len(requests),
         failed=len(requests) - len(completed),
-        ttft=_latency([request.ttft_s for request in completed]),
-        itl=_latency([itl_s for request in completed for itl_s in request.itls_s]),
+        ttft=latency_of([request.ttft_s for request in completed]),
+        itl=latency_of([itl_s for request in completed for itl_s in request.itls_s]),
         slo_attainment=sum(map(slo.is_met_by, requests)) / len(requests),
         goodput=sum(goodputs) / len(goodputs),
         goodput_by_round=goodputs,
     )
 
 
-def _latency(times_s: list[float]) -> Latency | None:
-    return Latency(*map(float, np.percentile(times_s, (50, 99)))) if times_s else None
+def latency_of(times_s: ArrayLike) -> Latency | None:
+    values = np.asarray(times_s)
+    return Latency(*map(float, np.percentile(values, (50, 99)))) if values.size else None
 
 
 def _verdict(rows: Sequence[RateResult]) -> str:
@@ -177,14 +182,14 @@ def _verdict(rows: Sequence[RateResult]) -> str:
         f"the best goodput is {disaggregated.goodput:.3g} req/s disaggregated, "
         f"and {aggregated.goodput:.3g} aggregated."
     )
-    if all(row.slo_attainment >= _UNSATURATED for row in rows[-len(ServingMode) :]):
+    if all(row.slo_attainment >= UNSATURATED for row in rows[-len(ServingMode) :]):
         advice = "Both met the SLO at the highest rate, so raise --rates and --requests."
         return f"Inconclusive: {best} {advice}"
     if len(disaggregated.goodput_by_round) < 2:
         return f"Inconclusive: {best} One round cannot tell that from noise."
-    if _leads(disaggregated, aggregated):
+    if leads(disaggregated.goodput_by_round, aggregated.goodput_by_round):
         return f"Disaggregated serving is faster for this workload: {best}"
-    if _leads(aggregated, disaggregated):
+    if leads(aggregated.goodput_by_round, disaggregated.goodput_by_round):
         return f"Aggregated serving is faster for this workload: {best}"
     if higher >= _MIN_LEAD * lower:
         return f"Inconclusive: {best} The rounds disagree, so raise --requests."
@@ -196,38 +201,52 @@ def _summary_of_one_mode(rows: Sequence[RateResult]) -> str:
         "No comparison, as these engines cannot serve alone: the best goodput is "
         f"{max(row.goodput for row in rows):.3g} req/s disaggregated."
     )
-    if rows[-1].slo_attainment >= _UNSATURATED:
+    if rows[-1].slo_attainment >= UNSATURATED:
         return f"{best} The highest rate met the SLO, so raise --rates and --requests."
     return best
 
 
-def _leads(one: RateResult, other: RateResult) -> bool:
-    rounds = zip(one.goodput_by_round, other.goodput_by_round, strict=True)
-    return one.goodput >= _MIN_LEAD * other.goodput and all(a > b for a, b in rounds)
+def leads(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Whether one goodput is clearly above another, given that of each round."""
+    rounds = zip(one, other, strict=True)
+    return sum(one) >= _MIN_LEAD * sum(other) and all(a > b for a, b in rounds)
 
 
 def format_report(report: ComparisonReport) -> str:
-    moved = [f"{size / 2**20:,.1f} MiB over {name}" for name, size in report.pulled_bytes.items()]
     return "\n".join(
         [
-            format_table(map(_cells, report.rows), _HEADERS, left=[1]),
+            format_table(map(_cells, report.rows), ("\nreq/s", "\nmode", *FIGURES), left=[1]),
             "",
-            f"Goodput counts the requests that met the SLO: a TTFT within "
-            f"{1000 * report.slo.ttft_s:g} ms and a p99 ITL within {1000 * report.slo.itl_s:g} ms.",
-            f"{report.pulls.get('ok', 0)} handoffs moved {', '.join(moved) or 'nothing'}.",
+            *footnotes(report.slo, report.pulls, report.pulled_bytes, report.lag_s),
             *(f"FAILED: {problem}" for problem in report.problems),
             report.verdict or "There is no verdict. `kvferry doctor --url` may find the cause.",
         ]
     )
 
 
+def footnotes(
+    slo: Slo, pulls: Mapping[str, int], pulled_bytes: Mapping[str, int], lag_s: float
+) -> Iterator[str]:
+    yield (
+        f"Goodput counts the requests that met the SLO: a TTFT within "
+        f"{1000 * slo.ttft_s:g} ms and a p99 ITL within {1000 * slo.itl_s:g} ms."
+    )
+    moved = [f"{size / 2**20:,.1f} MiB over {name}" for name, size in pulled_bytes.items()]
+    yield f"{pulls.get('ok', 0)} handoffs moved {', '.join(moved) or 'nothing'}."
+    if lag_s > min(_MAX_LAG * slo.ttft_s, slo.itl_s):
+        yield (
+            f"WARNING: the load generator fell behind by up to {1000 * lag_s:,.0f} ms, which "
+            "counts as the engines' latency. Give it a core of its own."
+        )
+
+
 def _cells(row: RateResult) -> Sequence[str]:
-    latencies = *_ms(row.ttft), *_ms(row.itl)
+    latencies = *latency_cells(row.ttft), *latency_cells(row.itl)
     attainment = f"{row.slo_attainment:.0%}"
     return f"{row.rate:g}", str(row.mode), *latencies, attainment, f"{row.goodput:.3g}"
 
 
-def _ms(latency: Latency | None) -> tuple[str, str]:
+def latency_cells(latency: Latency | None) -> tuple[str, str]:
     if latency is None:
         return "-", "-"
     return f"{1000 * latency.median_s:,.1f}", f"{1000 * latency.p99_s:,.1f}"

@@ -18,6 +18,7 @@ import tempfile
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple, TextIO
@@ -138,30 +139,16 @@ class RecordFile:
             if os.path.exists(path) and not os.path.isfile(path):
                 raise ConfigError(f"{name} is not a regular file")
             before = self._length
-            try:
+            with naming_errors(name):
                 for found in _read(name, path, is_last=shard == len(self._names) - 1):
                     yield shard, found
-            except ConfigError:
-                raise
-            except json_text.DocumentError as error:
-                raise ConfigError(f"{name}, {error}") from None
-            except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
-                if isinstance(error, OSError) and error.errno:
-                    raise ConfigError(f"cannot read {name}: {error.strerror}") from None
-                raise ConfigError(f"{name} is cut short or damaged: {error}") from None
             if self._length == before and len(self._names) > 1:
                 logger.warning("%r holds no records", name)
 
 
-def _read(name: str, path: str, is_last: bool) -> Iterator[_Found]:
-    with open(path, "rb") as file:
-        head = file.read(8)
-    for magic, kind in _TABLES.items():
-        if head.startswith(magic):
-            for number, row in enumerate(_tables(name).read_rows(path, kind), 1):
-                yield _Found(_ROW, number, pickle.dumps(row))
-            return
-    decompress = next((how for magic, how in _COMPRESSED.items() if head.startswith(magic)), None)
+def open_text(name: str, path: str) -> TextIO:
+    """The text of a file, whatever its compression and Unicode encoding. A BOM is kept."""
+    decompress = _decompressor(path)
     opener = decompress or (lambda path: open(path, "rb"))  # noqa: SIM115
     with opener(path) as file:
         head = file.read(512)
@@ -174,14 +161,50 @@ def _read(name: str, path: str, is_last: bool) -> Iterator[_Found]:
     looks_like_json = head.decode(encoding, "ignore").lstrip(json_text.BLANK)[:1] in tuple('{["')
     if name.endswith(_BINARY_SUFFIXES) and not (decompress or looks_like_json):
         raise ValueError("it does not start as such a file does")
-    with io.TextIOWrapper(opener(path), encoding, errors, newline="") as file:
+    return io.TextIOWrapper(opener(path), encoding, errors, newline="")
+
+
+@contextmanager
+def naming_errors(name: str) -> Iterator[None]:
+    """Turns what reading a file may raise into a ConfigError that names it."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except json_text.DocumentError as error:
+        raise ConfigError(f"{name}, {error}") from None
+    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise ConfigError(f"cannot read {name}: {error.strerror}") from None
+        raise ConfigError(f"{name} is cut short or damaged: {error}") from None
+
+
+def _head(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(8)
+
+
+def _decompressor(path: str) -> Callable[[str], Any] | None:
+    head = _head(path)
+    return next((how for magic, how in _COMPRESSED.items() if head.startswith(magic)), None)
+
+
+def _read(name: str, path: str, is_last: bool) -> Iterator[_Found]:
+    head = _head(path)
+    for magic, kind in _TABLES.items():
+        if head.startswith(magic):
+            for number, row in enumerate(_tables(name).read_rows(path, kind), 1):
+                yield _Found(_ROW, number, pickle.dumps(row))
+            return
+    with open_text(name, path) as file:
         is_document = json_text.is_document(file)
-    with io.TextIOWrapper(opener(path), encoding, errors, newline="") as file:
+    with open_text(name, path) as file:
+        errors = str(file.errors)
         if is_document:
             for line, text in json_text.values(file):
                 yield _Found(_COPIED, line, text.encode("utf-8", errors))
         else:
-            in_place = encoding == "utf-8" and not decompress
+            in_place = file.encoding == "utf-8" and not _decompressor(path)
             yield from _read_lines(file, errors, _IN_PLACE if in_place else _COPIED, is_last)
 
 

@@ -49,7 +49,10 @@ async def control(
         await asyncio.gather(*(core.deliver() for engine in engines for core in cores(engine)))
         if all(orders.merge(_part(engine.orders, change)) == orders for engine in engines):
             break
-    return [one.status() | _reach(cores(one)) | _recency(one) | _warning(one) for one in engines]
+    return [
+        one.status() | _reach(cores(one)) | _size(cores(one)) | _recency(one) | _warning(one)
+        for one in engines
+    ]
 
 
 def _parse(body: bytes) -> EngineChange:
@@ -99,6 +102,12 @@ def _reach(cores: list[CoreMonitor]) -> dict[str, Any]:
         "holds_orders": any(core.holds_orders for core in cores),
         "old_routers": max(old_routers, default=0),
     }
+
+
+def _size(cores: list[CoreMonitor]) -> dict[str, Any]:
+    """Each rank has a sender, unless the engine only consumes."""
+    senders = [len(core.status.senders) for core in cores if core.status]
+    return {"kv_senders": sum(senders) if cores and len(senders) == len(cores) else None}
 
 
 def _recency(engine: Engine) -> dict[str, Any]:
