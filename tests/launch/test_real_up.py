@@ -97,7 +97,8 @@ def test_roles_of_different_tp_hand_off_keep_their_flags_and_do_not_outlive_a_si
         server = command.server_of(engine["url"])
         return sum("Worker" in " ".join(one.cmdline()) for one in server.children(recursive=True))
 
-    command = up(models.llama(), "--decode-flags", "-tp 4", "--", "-tp", "2")
+    small = f"--kv-cache-memory-bytes={32 << 20}"
+    command = up(models.llama(), "--decode-flags", "-tp 4", "--", "-tp", "2", small)
     command.wait_serving(timeout_s=600)
     assert list(map(count_ranks, command.engines())) == [2, 4]
     assert_hands_off(command, seed=2)
