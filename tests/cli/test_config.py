@@ -146,6 +146,8 @@ def test_the_options_reach_a_ray_head_whole(config):
             "cannot be turned off",
         ),
         ("engine-flags:\n\tseed: 1", r"line 2: this is not YAML: found character '\t'"),
+        ("port:\xa01\ndecode: 2", "no-break spaces"),
+        ("engine-flags:\n\xa0\xa0seed: 1", "line 2: The file has no-break spaces"),
         ("# nothing", "is empty"),
         ("- port: 1", "line 1: expected lines such as"),
         ("[" * 5000, "nested too deeply"),

@@ -98,7 +98,7 @@ def with_spoiling(first_length: int) -> None:
 
 
 def serve(argv: list[str]) -> None:
-    if "--lora-paths" in argv:
+    if "--lora-backend" in argv:
         without_pinning()
     if "--attn-dp-size" in argv:
         with_padding()

@@ -30,6 +30,8 @@ FOR_ALL = "engine-flags"
 
 _SECTIONS = (FOR_ALL, *(f"{role}-flags" for role in ROLES))
 _BOOLEANS: dict[str, bool] = yaml.SafeLoader.bool_values
+_NO_BREAK_SPACE = "\xa0"  # Text that is pasted from a web page has them.
+_RETYPE = "The file has no-break spaces: replace them with ordinary ones"
 # What is left of a line after a mistake in it is cut off.
 _KEY = re.compile(r"[\w.+-]*")
 # Among an engine's flags, only this tells a path from other text. LoRA's come as `name=path`.
@@ -99,6 +101,10 @@ class ConfigFile:
             problem = re.sub(r""" (['"])(?!<|\\)\S{2,}\1""", "", error.problem or "")
             if (start := error.context_mark) and start.line + 1 < line:
                 problem += f", in what begins on line {start.line + 1}"
+            if r"'\t'" in problem:
+                problem += ". Indent with spaces, not tabs"
+            elif _NO_BREAK_SPACE.encode() in data:
+                problem += f". {_RETYPE}"
             raise ConfigError(f"{self.path}, line {line}: this is not YAML: {problem}") from None
         except yaml.YAMLError:
             raise ConfigError(f"{self.path} is not text in UTF-8: save it so") from None
@@ -114,6 +120,8 @@ class ConfigFile:
         for key_node, _ in node.value:
             if (key := _spelling(key_node)) in seen:
                 raise self._error(key_node, f"`{_shown(key)}` is given twice")
+            if _NO_BREAK_SPACE in key:
+                raise self._error(key_node, _RETYPE)
             seen.add(key)
         with self._at(node, "<<"):
             yaml.SafeLoader("").flatten_mapping(node)

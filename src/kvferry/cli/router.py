@@ -10,7 +10,8 @@ import typer
 import uvloop
 
 from kvferry.cli.config import Config
-from kvferry.cli.router_flags import RouterFlags, with_router_flags
+from kvferry.cli.flag_groups import with_flag_groups
+from kvferry.cli.router_flags import RouterFlags
 from kvferry.launch import RouterOptions
 from kvferry.router import Engine, Pool, Role, Router, discovery, server, workers
 from kvferry.router.fleet import Source
@@ -28,7 +29,7 @@ Urls = Annotated[
 ]
 
 
-@with_router_flags
+@with_flag_groups
 def router(
     prefill: Urls = None,
     decode: Urls = None,

@@ -1,9 +1,6 @@
 """The router's options, declared once for `kvferry router` and `kvferry up`."""
 
-import functools
-import inspect
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -167,21 +164,6 @@ class RouterFlags:
         values["overlap_tokens"] = self.overlap_tokens if self.overlap else None
         values["tenants"] = read_tenants(self.tenants) if self.tenants else ()
         return Settings(**values)
-
-
-def with_router_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command each of the flags. It gets them all in its last argument, `flags`."""
-    *own, _ = inspect.signature(command).parameters.values()
-    shared = inspect.signature(RouterFlags).parameters
-
-    @functools.wraps(command)
-    def run(**values: Any) -> None:
-        command(flags=RouterFlags(**{name: values.pop(name) for name in shared}), **values)
-
-    parameters = [*own, *shared.values()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {one.name: one.annotation for one in parameters}
-    return run
 
 
 def _read_list(name: str, text: str) -> tuple[str, ...]:

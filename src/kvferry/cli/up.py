@@ -12,7 +12,8 @@ import typer
 from kvferry import launch
 from kvferry.cli.config import FOR_ALL, Config, engine_flags
 from kvferry.cli.detached import Name
-from kvferry.cli.router_flags import RouterFlags, with_router_flags
+from kvferry.cli.flag_groups import with_flag_groups
+from kvferry.cli.router_flags import RouterFlags
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
 from kvferry.launch.engines.base import flags_by_role
@@ -121,7 +122,7 @@ RoleFlags = Annotated[
 ]
 
 
-@with_router_flags
+@with_flag_groups
 def up(
     context: typer.Context,
     model: Model = launch.DEFAULT_MODEL,

@@ -78,6 +78,8 @@ def _choose_secret(options: UpOptions) -> str | None:
         return None
     # With the key file's, this user's other commands control the fleet. It stays on this host.
     if not options.ray:
+        if options.router.heartbeats:  # Only then is the user told that other hosts need a secret.
+            return None
         with suppress(ConfigError):  # Such as a read-only home. The fleet serves all the same.
             return os.fsdecode(load_secret().key)
     return secrets.token_hex(32)

@@ -14,6 +14,7 @@ from kvferry.protocol.messages import MAX_ADAPTER_ORDERS, AdapterOrder, AdapterO
 
 PATH = "/kvferry/adapter"  # Where a vLLM API server takes an AdapterOrder, as JSON.
 SIGNATURE_HEADER = "x-kvferry-signature"
+FINAL_UNLOAD = "kvferry-final"  # The `rid` of an unload that SGLang must not undo by itself.
 MAX_LOADED = MAX_ADAPTER_ORDERS // 2  # The rest remembers what has been unloaded.
 MAX_ORDER_BYTES = 1800  # So that the whole table fits in a frame.
 

@@ -12,8 +12,9 @@ from kvferry.launch.display import Display
 
 
 def main(path: Path) -> int:
-    options = msgspec.json.decode(path.read_bytes(), type=UpOptions, dec_hook=lambda _, v: Path(v))
+    encoded = path.read_bytes()
     path.unlink()  # It may hold API keys.
+    options = msgspec.json.decode(encoded, type=UpOptions, dec_hook=lambda _, text: Path(text))
     logging.basicConfig(level=logging.WARNING, format="router: %(message)s")
     try:
         return up(options, Display(sys.stdout))

@@ -32,7 +32,7 @@ class _Failure:
 
 
 class AdapterLoader:
-    """`read` fetches the engine's list. `send` gives it an order, and whether it lists that name.
+    """`read` fetches the engine's list. `send` gives it an order, and that name's path now.
 
     `publish` is called when `failed_names` may have changed.
     """
@@ -42,20 +42,20 @@ class AdapterLoader:
         engine: Engine,
         table: AdapterTable,
         read: Callable[[], Awaitable[Listed]],
-        send: Callable[[AdapterOrder, bool], Awaitable[None]],
+        send: Callable[[AdapterOrder, str | None], Awaitable[None]],
         publish: Callable[[], None],
     ) -> None:
         self.table = table
         self._engine, self._read, self._send, self._publish = engine, read, send, publish
         self._lock = asyncio.Lock()
-        self._digest = b""  # Of the table when all of it was last tried.
+        self._tried = self._wanted  # When all orders were last tried.
         # Not checked again while the engine is up, since SGLang evicts and reloads by itself.
         self._done: set[AdapterOrder] = set()
         self._failures: dict[AdapterOrder, _Failure] = {}
 
     @property
     def is_due(self) -> bool:
-        is_behind = self._digest != self.table.digest or any(map(self._may_retry, self._failures))
+        is_behind = self._tried != self._wanted or any(map(self._may_retry, self._failures))
         return is_behind and not self._lock.locked()
 
     @property
@@ -75,7 +75,7 @@ class AdapterLoader:
             if anew:
                 self._done.clear()
             await self._try_orders(anew)
-            while self._digest != self.table.digest:
+            while self._tried != self._wanted:
                 await self._try_orders(retry_now=False)
 
     async def adopt(self, order: AdapterOrder) -> None:
@@ -85,11 +85,11 @@ class AdapterLoader:
                 await self._carry_out(order, None)
                 self.table.merge([order])
         except AdapterRefused:
-            await self.catch_up(anew=True)  # SGLang has unloaded the adapter's earlier weights.
+            await self.catch_up(anew=True)  # SGLang may have lost the adapter's earlier weights.
             raise
 
     async def _try_orders(self, retry_now: bool) -> None:
-        digest, orders = self.table.digest, set(filter(self._applies, self.table))
+        wanted, orders = self._wanted, set(filter(self._applies, self.table))
         self._done &= orders
         self._failures = {order: one for order, one in self._failures.items() if order in orders}
         listed = None
@@ -104,7 +104,12 @@ class AdapterLoader:
                     self._done.add(order)
                     self._failures.pop(order, None)
                 self._publish()
-        self._digest = digest
+        self._tried = wanted
+
+    @property
+    def _wanted(self) -> tuple[bytes, list[str]]:
+        """It changes with the orders that apply. An engine's model may be learned late."""
+        return self.table.digest, self._engine.models[:1]
 
     def _applies(self, order: AdapterOrder) -> bool:
         return order.model in self._engine.models[:1]
@@ -119,7 +124,7 @@ class AdapterLoader:
             if _has(listed := await self._read() if listed is None else listed, order):
                 return listed
             try:
-                await self._send(order, order.name in listed)
+                await self._send(order, listed.get(order.name))
             except AdapterRefused as reason:  # Perhaps because another router was quicker.
                 refusal = str(reason)
             if _has(listed := await self._read(), order):

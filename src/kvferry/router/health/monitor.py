@@ -88,9 +88,9 @@ class Prober:
         return None
 
     async def send_adapter_order(
-        self, client: ProbeClient, order: AdapterOrder, is_listed: bool
+        self, client: ProbeClient, order: AdapterOrder, current: str | None
     ) -> None:
-        """Load, replace or unload an adapter, or raise AdapterRefused or OSError."""
+        """`current` is the adapter's path, if it is loaded. May raise AdapterRefused or OSError."""
         raise AdapterRefused(f"kvferry cannot load adapters on {self.kind.title} engines")
 
     async def has_saved_state(self, engine: Engine) -> bool:
@@ -312,9 +312,9 @@ class EngineMonitor:
                 raise AdapterRefused(f"its /v1/models cannot be read: {error}") from None
         return self.listed_adapters
 
-    async def _send_adapter_order(self, order: AdapterOrder, is_listed: bool) -> None:
+    async def _send_adapter_order(self, order: AdapterOrder, current: str | None) -> None:
         patient = replace(self.client, timeout_s=LOAD_TIMEOUT_S)
-        await self._prober.send_adapter_order(patient, order, is_listed)
+        await self._prober.send_adapter_order(patient, order, current)
 
     def _take_metrics(self, body: bytes) -> None:
         self._detect(text := body.decode(errors="replace"))

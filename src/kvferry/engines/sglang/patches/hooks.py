@@ -30,6 +30,7 @@ from kvferry.engines.sglang.patches.engine import (
 from kvferry.engines.sglang.patches.requests import RECOMPUTED, handoff_request, recompute_body
 from kvferry.engines.sglang.plugin import PluginState
 from kvferry.errors import ConfigError
+from kvferry.protocol.adapters import FINAL_UNLOAD
 from kvferry.protocol.messages import Occupancy
 
 Call = Callable[..., Any]
@@ -198,6 +199,13 @@ def _unload_adapter(plugin: PluginState, original: Call, manager: Any, lora_ref:
     return original(manager, lora_ref)
 
 
+def _forget_adapter(original: Call, manager: Any, obj: Any, *args: Any) -> Any:
+    """SGLang would load the adapter again for the next request that names it."""
+    if obj.rid == FINAL_UNLOAD:
+        manager.lora_ref_cache.pop(obj.lora_name, None)
+    return original(manager, obj, *args)
+
+
 def _with_plugin(hook: Call) -> Call:
     def around(original: Call, *args: Any, **options: Any) -> Any:
         if _plugin is None:
@@ -213,6 +221,7 @@ _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _RETIRER = "sglang.srt.managers.scheduler_components.request_retirer.RequestRetirer"
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 _LORA = "sglang.srt.lora.lora_manager.LoRAManager"
+_CONTROL = "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin"
 HOOKS: dict[str, Call] = {
     "sglang.srt.arg_groups.pd_disaggregation_hook.handle_pd_disaggregation": allow_decode_cp,
     "sglang.srt.disaggregation.utils.get_kv_class": _get_kv_class,
@@ -236,4 +245,5 @@ HOOKS: dict[str, Call] = {
     f"{_UPDATER}.end_weight_update": _with_plugin(_end_update),
     f"{_LORA}.load_lora_weights": _with_plugin(_load_adapter),
     f"{_LORA}.unload_lora_adapter": _with_plugin(_unload_adapter),
+    f"{_CONTROL}.unload_lora_adapter": _forget_adapter,
 }

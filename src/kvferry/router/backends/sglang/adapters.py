@@ -2,7 +2,7 @@
 
 import msgspec
 
-from kvferry.protocol.adapters import versioned_path
+from kvferry.protocol.adapters import FINAL_UNLOAD, versioned_path
 from kvferry.protocol.messages import AdapterOrder
 from kvferry.router.api import sse
 from kvferry.router.health.adapters import AdapterRefused
@@ -13,13 +13,33 @@ class _Refusal(msgspec.Struct):
     error_message: str
 
 
-async def send_order(client: ProbeClient, order: AdapterOrder, is_listed: bool) -> None:
+async def send_order(client: ProbeClient, order: AdapterOrder, current: str | None) -> None:
     """SGLang replaces no adapter. Its unload waits for the adapter's running requests."""
-    if is_listed:
-        await _call(client, "/unload_lora_adapter", lora_name=order.name)
-    if order.path:
-        path = versioned_path(order)
-        await _call(client, "/load_lora_adapter", lora_name=order.name, lora_path=path)
+    if current is not None:
+        await _unload(client, order.name)
+    if not order.path:
+        return
+    try:
+        await _load(client, order.name, versioned_path(order))
+    except AdapterRefused:
+        if current is not None:
+            await _load(client, order.name, current)
+        raise
+
+
+async def _load(client: ProbeClient, name: str, path: str) -> None:
+    try:
+        await _call(client, "/load_lora_adapter", lora_name=name, lora_path=path)
+    except AdapterRefused as reason:
+        # After a load that failed on some ranks, it takes that name again only after an unload.
+        if "incomplete unload" not in str(reason):
+            raise
+        await _unload(client, name)
+        await _call(client, "/load_lora_adapter", lora_name=name, lora_path=path)
+
+
+async def _unload(client: ProbeClient, name: str) -> None:
+    await _call(client, "/unload_lora_adapter", lora_name=name, rid=FINAL_UNLOAD)
 
 
 async def _call(client: ProbeClient, path: str, **fields: str) -> None:

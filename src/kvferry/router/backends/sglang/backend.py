@@ -56,9 +56,9 @@ class SglangBackend(EngineBackend):
         return await read_server_info(client, role)
 
     async def send_adapter_order(
-        self, client: ProbeClient, order: AdapterOrder, is_listed: bool
+        self, client: ProbeClient, order: AdapterOrder, current: str | None
     ) -> None:
-        await send_order(client, order, is_listed)
+        await send_order(client, order, current)
 
     def health_path(self, core_answers: bool) -> str:
         # SGLang's /health generates a token, and takes a second. A status port tells more.

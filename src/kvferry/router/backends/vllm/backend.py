@@ -54,7 +54,7 @@ class VllmBackend(EngineBackend):
         return await self._fault_tolerance.find_fault(monitor, was_ready)
 
     async def send_adapter_order(
-        self, client: ProbeClient, order: AdapterOrder, is_listed: bool
+        self, client: ProbeClient, order: AdapterOrder, current: str | None
     ) -> None:
         await send_order(client, order, self.fleet.settings.secret or b"")
 
