@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import islice
 from types import SimpleNamespace
 
 import pytest
@@ -113,7 +114,8 @@ def test_a_failed_transfer_has_its_reason(fleet, collector, trace_id):
 
 @pytest.mark.long
 def test_a_move_has_its_span(fleet, collector, trace_id):
-    first = next(chunks := iter(stream(fleet, trace_id)))
+    # With the prompt these fill a second block, which the target lacks and so must fetch.
+    first, *_ = islice(chunks := iter(stream(fleet, trace_id)), 100)
     decodes = [one for one in fleet.cut.total("engines") if one["role"] == "decode"]
     urls = [one["url"] for one in sorted(decodes, key=lambda one: one["outstanding"])]
     try:

@@ -12,7 +12,9 @@ import pytest
 
 from kvferry.errors import ConfigError
 from kvferry.router import Pool, Router, Settings, Tenant
+from kvferry.router.backends.vllm import migration
 from tests.launch.command import Command
+from tests.router.request.journal.test_moves import JournalRig, failed_moves
 from tests.router.sglang_stubs import FAILED, error
 from tests.router.stubs import COMPLETIONS, END, TOKEN, answer, hang, stream, until
 from tests.support.otlp import QUICK_EXPORTS, traceparent
@@ -86,6 +88,25 @@ async def test_a_hang_up_ends_every_span_and_is_no_error(rig, collector, traced,
     assert root.all("decode")[0].attributes["kvferry.cancelled"]
 
 
+async def test_a_move_that_fails_is_no_failure_of_its_request(log, collector, traced, monkeypatch):
+    monkeypatch.setattr(migration, "BACK_OFF_S", 0.01)
+    async with JournalRig() as rig:
+        await rig.start(**traced)
+        rig.target.spelling = "{}!"
+        task = await rig.begin()
+        rig.drain()
+        await asyncio.wait_for(failed_moves(rig), 10)
+        rig.target.spelling = rig.source.spelling
+        await task
+        await until(lambda: log)
+    root = await tree(collector, json.loads(log[0].getMessage())["trace_id"], parent="")
+    (attempt,) = root.children
+    _, source, failed, *_, moved = attempt.children
+    assert failed.outline() == "move !Diverged\n  decode !Diverged\n"
+    assert moved.outline() == "move\n  decode\n"
+    assert source.attributes["kvferry.cancelled"] and not (attempt.has_failed or root.has_failed)
+
+
 async def test_each_of_sglangs_choices_has_its_attempts(sglang, collector, traced, trace_id):
     await sglang.start(**traced)
     sglang.decode.script.append(answer(500, error(500, FAILED)))
@@ -94,6 +115,7 @@ async def test_each_of_sglangs_choices_has_its_attempts(sglang, collector, trace
     failed, _ = root.all("attempt")
     assert failed.has_failed and failed.attributes["kvferry.transfer.outcome"] == "checksum"
     assert len(root.all("retry")) == 1 and len(root.all("decode")) == 3
+    assert failed.end_ns <= root.all("backoff")[0].start_ns <= root.all("retry")[0].start_ns
     assert root.attributes["gen_ai.usage.output_tokens"] == 32
 
 
