@@ -3,13 +3,18 @@
 import asyncio
 import json
 import random
+from contextlib import ExitStack
+from dataclasses import replace
 
+import anthropic
+import openai
 import pytest
 
 from kvferry.router.api import sse
 from kvferry.router.api.routes import WITHHELD
+from tests.router.asking import APIS, all_but_the_last, asking
 from tests.router.raw_http import exchange, request
-from tests.router.real_fleet import ON_DEMAND
+from tests.router.real_fleet import ALWAYS_HAND_OFF, ON_DEMAND, Clients, router_before
 from tests.router.replies import comparable, differences
 from tests.support.models import random_prompt
 from tests.support.routes import unaccounted
@@ -17,7 +22,7 @@ from tests.support.waiting import wait_until
 
 TOKENS = "/inference/v1/generate"
 HALF = "\ud83d"
-TEXTS = [HALF, "Ahoy", "é ⛴ 😀", "\0 \x7f \u2028", '"\\', "NaN, ", "data: [DONE]\n\n", "\ufeff"]
+TEXTS = ["Ahoy", "é ⛴ 😀", "\0 \x7f \u2028", '"\\', "NaN, ", "data: [DONE]\n\n", "\ufeff"]
 VALUES = [HALF, f"\\{HALF}\ude00\ude00", float("nan"), -float("inf"), 10**30, -0.0, None, [], {}]
 HEADERS = [
     ("Accept", "text/html"),
@@ -42,7 +47,8 @@ QUERIES = ["", "", "?", "?api-version=2024-02-01", "?a=%FF&a=+&stream=true", "?b
 
 
 def fields_for(rng, path):
-    text = "".join(rng.choices(TEXTS, k=2))  # Shorter than a block, so no engine caches it.
+    # Shorter than a block, so no engine caches it. A tokenizer refuses half a character.
+    text = "".join(rng.choices(TEXTS, k=2)) + HALF * (rng.random() < 0.05)
     messages, limit = [{"role": "user", "content": text}], rng.choice([2, 2.0, "2"])
     stream = rng.choice([True, False, False, 1, 0, "true", "no"])
     greedy = {"temperature": rng.choice([0, -0.0, "0"]), "stream": stream}
@@ -112,9 +118,9 @@ def outcome(reply):
 @pytest.mark.parametrize(
     "seeds",
     [
-        range(12),
-        pytest.param(range(12, 50), marks=pytest.mark.slow),
-        pytest.param(range(50, 600), marks=pytest.mark.long),
+        range(16),
+        pytest.param(range(16, 50), marks=pytest.mark.slow),
+        pytest.param(range(50, 500), marks=pytest.mark.long),
     ],
     ids=str,
 )
@@ -186,3 +192,20 @@ def test_an_adapter_that_one_engine_has_loaded_on_demand_is_served_by_all(fleet)
     finally:
         for engine in (fleet.prefill, fleet.decode, fleet.plain):
             engine.post("/v1/unload_lora_adapter", {"lora_name": ON_DEMAND})
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+def test_the_official_clients_skip_keep_alives_and_raise_a_late_refusal(fleet, tmp_path):
+    flags = ALWAYS_HAND_OFF, "--sse-keep-alive-interval", "0.001"
+    with ExitStack() as stack:
+        urls = fleet.prefill.url, fleet.decode.url
+        router = stack.enter_context(router_before(*urls, tmp_path, *flags))
+        fleet = replace(fleet, routed=Clients(router.url, stack))
+        reply = fleet.routed.http.post("/v1/completions", json={"prompt": "a", "stream": True})
+        assert reply.content.startswith(b": keep-alive\n\n")
+        for api in APIS:
+            fleet.compare(asking(api, True, cache_salt=f"keep-alive {api}"), all_but_the_last)
+            events = asking(api, True, model="absent")(fleet.routed)
+            with pytest.raises((openai.APIError, anthropic.APIError), match="does not exist"):
+                list(events)

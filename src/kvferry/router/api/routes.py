@@ -24,7 +24,6 @@ _ONE_ENGINE = (
     *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
     *(f"{path}/render" for path in (*GENERATING, "/cohere/v2/chat")),
     *("/v1/completions/derender", "/v1/chat/completions/derender"),
-    *("/parse_function_call", "/separate_reasoning"),
 )
 
 WITH_JSON: dict[str, Api] = {
@@ -48,6 +47,8 @@ OPAQUE = (
     ("POST", "/v1/audio/translations"),
 )
 
+# By paragraph: those that control an engine, its caches, and its weights; those that describe one
+# engine; and sessions, WebSockets, other platforms' APIs, and SGLang's parsers.
 WITHHELD = frozenset(
     """
     /abort_request /abort_requests /inference/v1/abort_requests /pause /resume /is_paused
@@ -82,11 +83,9 @@ WITHHELD = frozenset(
     /openapi.json /docs /docs/oauth2-redirect /redoc
 
     /open_session /close_session /v1/realtime /ping /invocations /vertex_generate
-    /api/chat /api/generate /api/tags /api/show
+    /api/chat /api/generate /api/tags /api/show /parse_function_call /separate_reasoning
     """.split()  # noqa: SIM905
 )
-"""In order: those that control an engine, its caches, and its weights; those that describe one
-engine; and the sessions, WebSockets and APIs of other platforms that cannot be handed off."""
 
 
 def api_at(path: str) -> Api:
