@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.cli.running import run
+from tests.engines.sglang.pair import ADMIN
 from tests.engines.sglang.routed import COMPLETIONS, GREEDY, PULLED, SECRET, gist_of, routed
 from tests.support.models import random_prompt
 
@@ -20,7 +21,7 @@ def test_an_adapter_is_loaded_replaced_and_unloaded(
     own_sglang_engines, models, tmp_path, monkeypatch
 ):
     def start(role, *flags):
-        return own_sglang_engines.start(models.llama(), role, *FLAGS, *flags, env=SECRET)
+        return own_sglang_engines.start(models.llama(), role, *FLAGS, *flags, env=env)
 
     def lora(*words):
         return run("lora", *words, "--url", router.http.base_url)
@@ -30,7 +31,8 @@ def test_an_adapter_is_loaded_replaced_and_unloaded(
         code, output = lora("load", "tuned", tmp_path / "adapter")
         assert code == 0 and "on 2 of 2 engines" in output, output
 
-    monkeypatch.setenv("KVFERRY_SECRET", SECRET["KVFERRY_SECRET"])
+    for name, value in (env := SECRET | ADMIN).items():
+        monkeypatch.setenv(name, value)
     plain = start(None, "--lora-paths", f"tuned={models.lora()}")
     prefill, decode = start("prefill"), start("decode")
     body = GREEDY | {"model": "tiny:tuned", "prompt": random_prompt(100)}

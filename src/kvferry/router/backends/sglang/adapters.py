@@ -1,5 +1,8 @@
 """Gives an SGLang engine an order for a LoRA adapter, through SGLang's own routes."""
 
+import os
+from dataclasses import replace
+
 import msgspec
 
 from kvferry.protocol.adapters import FINAL_UNLOAD, versioned_path
@@ -7,6 +10,8 @@ from kvferry.protocol.messages import AdapterOrder
 from kvferry.router.api import sse
 from kvferry.router.health.adapters import AdapterRefused
 from kvferry.router.upstream.probe import ProbeClient
+
+ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"  # SGLang's own, which its servers and clients read.
 
 
 class _Refusal(msgspec.Struct):
@@ -43,7 +48,11 @@ async def _unload(client: ProbeClient, name: str) -> None:
 
 
 async def _call(client: ProbeClient, path: str, **fields: str) -> None:
+    if key := os.environ.get(ADMIN_KEY_VARIABLE):
+        client = replace(client, headers={**client.headers, "authorization": f"Bearer {key}"})
     status, body = await client.ask(path, fields)
+    if status in (401, 403):
+        raise AdapterRefused(f"it and the router must be started with one {ADMIN_KEY_VARIABLE}")
     if status != 200:
         refusal = next(sse.decoded_whole(body, _Refusal), None)
         raise AdapterRefused(refusal.error_message if refusal else f"{path} answered {status}")
