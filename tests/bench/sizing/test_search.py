@@ -46,6 +46,15 @@ async def test_in_a_small_fleet_it_tries_every_split_and_finds_the_best(engines,
         assert {one.split for one in trials} == set(range(engines))
 
 
+async def test_it_gives_up_on_an_slo_that_no_rate_meets():
+    async def measure(split, rate, _):
+        return trial(split, 0, rate)
+
+    run = Search(measure, 2, 1, [0, 1], True, rounds=3)
+    await run.from_rate(9)
+    assert [one.rate for one in run.trials] == [9, 9, 4, 4, 1.8, 1.8]
+
+
 @pytest.mark.parametrize("engines", [7, 16, 128])
 async def test_in_a_large_fleet_it_comes_within_a_tenth_of_the_best_in_few_trials(engines):
     for best, throughput in product(range(1, engines, 1 + engines // 10), (60, 200)):

@@ -65,7 +65,7 @@ def test_json_may_have_been_through_jq(read, sample):
 def test_a_csv_may_have_been_through_a_spreadsheet(read):
     check(read("sep=;\n" + azure().replace(",", ";").replace(".", ",") + ";;\n"))
     check(read("My trace,,\n" + azure().replace("1100", '"1,100"').replace(",10\n", ",10.0,\n")))
-    check(read(azure().replace(",", "\t").replace("-", "/").lower()))
+    check(read(azure().replace(",", "\t").replace("-", "/").replace("1700", "1.7E+03").lower()))
 
 
 @pytest.mark.parametrize(
@@ -130,6 +130,7 @@ def test_a_hash_counts_only_after_the_same_hashes(read):
         (azure().replace("TIMESTAMP", "when"), "line 1: the header has no column TIMESTAMP"),
         (OTHER_LINES + request_log()[30:], "line 4: "),
         (OTHER_LINES + request_log().replace("1700,", '"many",'), "line 5: .*prompt_tokens"),
+        (request_log().replace("1800000020.0", "1800000020000"), "line 3: .*time"),
         (request_log().replace("prompt_tokens", "x"), "no requests.*an older router"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",

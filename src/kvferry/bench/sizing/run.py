@@ -94,7 +94,7 @@ class _SizingRun:
         display: Display,
     ) -> None:
         self._options, self._fleet, self._display = options, fleet, display
-        self._engines, self._current = len(fleet.urls), len(fleet.prefills)
+        self._engines, self._current = len(fleet.prefills + fleet.decodes), len(fleet.prefills)
         self._slo = Slo(options.ttft_slo_s, options.itl_slo_s)
         load = OpenLoopLoad(session, [options.url], options.timeout_s)
         self._runner = TrialRunner(load, fleet, options.engine_key)
@@ -171,11 +171,12 @@ class _SizingRun:
             f"with `kvferry role`. Prefill: {', '.join(self._fleet.prefills) or 'none'}."
         )
         half = self._engines // 2
-        _check(await self._run_trial(workload, half, BURST), "the warm-up")
+        purpose = "the warm-up, in which engines swap roles and so need kv_role kv_both"
+        _check(await self._run_trial(workload, half, BURST), purpose)
         other = {"prefill": "decode", "decode": "prefill"}
         await self.roles.take({url: other[role] for url, role in self.roles.of_split(half).items()})
         swapped = await self._send(workload, self._engines - half, BURST)
-        return _check(swapped, "the warm-up with swapped roles, which needs kv_role kv_both")
+        return _check(swapped, purpose)
 
     async def _throughput(self, split: int) -> float:
         burst = await self._run_trial(self.workload, split, BURST)

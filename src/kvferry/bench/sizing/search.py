@@ -17,6 +17,7 @@ FIRST_SHARE = 0.7  # Of the throughput in a burst.
 MAX_RATES = 5
 
 _RATE_STEP = 1.5
+_MAX_FALL = 6  # A trial takes so much longer, and an SLO that is missed then is too tight.
 _GRID = 5  # So many ratios are tried at first. A fleet of six engines has no more.
 _FINALISTS = 3
 _RESOLUTION = 0.1  # Two splits are told apart until neither role differs by a larger share.
@@ -47,6 +48,7 @@ class Search:
 
     async def from_rate(self, rate: float) -> None:
         splits, rate = self.splits, _rounded(rate)
+        lowest = rate / _MAX_FALL
         light, heavy = 0.0, math.inf  # The nearest rates that were too light and too heavy.
         for _ in range(MAX_RATES):
             await self._try(splits, rate, 0)
@@ -59,7 +61,7 @@ class Search:
                 heavy, rate = rate, max(rate / _RATE_STEP**2, math.sqrt(rate * light))
             else:
                 return await self._repeat(rate)
-            if self._ranked(rate := _rounded(rate)):
+            if self._ranked(rate := _rounded(rate)) or rate < lowest:
                 break
         rate = max(self.trials, key=lambda trial: (trial.goodput, -trial.rate)).rate
         await self._refine(rate)
@@ -83,6 +85,8 @@ class Search:
             await self._try(halfway, rate, 0)
 
     async def _repeat(self, rate: float) -> None:
+        if not self._ranked(rate)[0].goodput:
+            return  # More rounds would only take time.
         splits = [trial.split for trial in self._ranked(rate)]
         if self._is_large:
             splits = [*splits[:_FINALISTS], 0, self.current]

@@ -1,6 +1,7 @@
 """Azure's LLM inference traces: a CSV with each request's time and lengths, and no prefixes."""
 
 import csv
+import math
 import re
 from datetime import UTC, datetime
 from itertools import chain
@@ -16,6 +17,7 @@ HEADER = re.compile("context[ _]?tokens", re.IGNORECASE)
 
 _DELIMITERS = ",;\t|"
 _COUNT = re.compile(r"(\d{1,9}|\d{1,3}(?:[, \xa0\u202f']\d{3}){1,2})(?:[.,]0{1,2})?", re.ASCII)
+_SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?\d\d?", re.ASCII)
 # Seconds are required, since a spreadsheet drops them, and the arrivals would become bursts.
 _TIME = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:\d\d:\d\d")
 
@@ -72,7 +74,11 @@ def _time_s(text: str) -> float:
 
 
 def _count(column: str, text: str) -> int:
-    match = _COUNT.fullmatch(text)
-    if not match or (count := int(re.sub(r"\D", "", match[1]))) > MAX_TOKENS:
+    count = math.inf
+    if match := _COUNT.fullmatch(text):
+        count = int(re.sub(r"\D", "", match[1]))
+    elif _SCIENTIFIC.fullmatch(text):
+        count = float(text)
+    if count > MAX_TOKENS:
         raise ValueError(f"{column} is {quote(text)}, not a number of tokens like 4808")
-    return count
+    return round(count)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Annotated, TextIO
 
 import msgspec
 
@@ -14,11 +14,12 @@ from kvferry.router.api.routes import GENERATING, SGLANG_ONLY
 # Either field will do, so that a line that has lost its start or its end is noticed.
 REQUEST_LINE = re.compile(r'\{ ?"time": ?\d+(\.\d+)?, ?"route"|"total_ms" ?:')
 
+_MAX_EPOCH_S = 1e11  # Beyond it, a tool has turned the seconds into milliseconds.
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 class _Logged(msgspec.Struct):
-    time: Time  # When the request ended.
+    time: Annotated[float, msgspec.Meta(ge=0, le=_MAX_EPOCH_S)]  # When the request ended.
     total_ms: Time
     route: str
     model: str | None = None
