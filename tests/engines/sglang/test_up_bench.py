@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from kvferry.utils.prometheus import read_samples
-from tests.cli.running import run
+from tests.cli.running import doctor, run
 from tests.launch.command import Command
 from tests.support.sglang import PYTHON
 
@@ -56,3 +56,14 @@ def test_a_chaos_run_loses_nothing(models, tmp_path):
     assert report["retries"] + report["resumes"] >= 4
     rows = report["by_fault"]
     assert [(rows[kind]["faults"], rows[kind]["never_out"]) for kind in kinds] == [(1, 0)] * 7
+
+
+@pytest.mark.timeout(900)
+def test_up_gives_each_role_its_own_tp_size(models, tmp_path):
+    with on_sglang(tmp_path, f"up {models.llama()} --port 0 --decode-flags --tp=2") as up:
+        up.wait_serving(timeout_s=800)
+        assert doctor("--url", up.url, "--timeout", 120).troubles == []
+        prefill, decode = (engine["url"] for engine in up.engines())
+        sizes = [httpx.get(f"{url}/server_info").json()["tp_size"] for url in (prefill, decode)]
+        pulled = read_samples(httpx.get(f"{decode}/metrics").text, "kvferry_pulled_bytes_total")
+        assert sizes == [1, 2] and sum(sample.value for sample in pulled) > 0
