@@ -6,7 +6,7 @@ import pytest
 
 from kvferry.router.api.usage import StreamCounts, TokenCounts, read_counts
 from tests.router.scripts import event
-from tests.router.stubs import CHAT, COMPLETIONS, DONE, FINISH, TOKEN, Rig, stream, until
+from tests.router.stubs import CHAT, COMPLETIONS, DONE, FINISH, TOKEN, Rig, answer, stream, until
 
 CHATTED = {"messages": [{"content": "four"}]}
 USAGE = {"stream_options": {"include_usage": True}}
@@ -66,6 +66,19 @@ async def test_usage_that_is_relayed_as_a_token_is_counted(rig, log):
     line = json.loads(log[0].getMessage())
     assert (line["prompt_tokens"], line["completion_tokens"]) == (7, 2)
     assert "cached_tokens" not in line
+
+
+async def test_embeddings_are_counted_and_a_stored_response_is_not(rig, log):
+    await rig.start()
+    usage = {"prompt_tokens": 7, "total_tokens": 7}
+    for stub in (rig.prefill, rig.decode):
+        stub.behave = answer(200, {"id": "one", "data": [{"embedding": [0.5]}], "usage": usage})
+    _, line = await logged(rig, log, "/v1/embeddings", input="a")
+    assert (line["completion_id"], line["prompt_tokens"]) == ("one", 7)
+    async with rig.http.get("/v1/responses/one") as reply:
+        assert (await reply.json())["usage"] == usage
+    await until(lambda: len(log) == 2)
+    assert "prompt_tokens" not in json.loads(log[1].getMessage())
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,13 @@ async def test_what_the_client_does_not_sample_nobody_does(rig, log, collector, 
     assert "trace_id" not in unsampled and not collector.spans(trace_id)
 
 
+async def test_a_malformed_trace_header_is_not_logged(rig, traced, trace_id, caplog):
+    await rig.start(api_key="key", **traced)
+    headers = traceparent(trace_id) | {"tracestate": '{"total_ms": 1}'}
+    assert (await rig.ask(headers=headers))[0] == 401
+    assert not [one for one in caplog.records if one.name.startswith("opentelemetry")]
+
+
 async def test_a_hang_up_ends_every_span_and_is_no_error(rig, collector, traced, trace_id):
     await rig.start(**traced)
     rig.decode.script.append(stream(TOKEN, hang))
@@ -165,6 +172,13 @@ def test_a_bad_endpoint_or_protocol_is_named(monkeypatch, endpoint, protocol, wo
     monkeypatch.setenv(PROTOCOL, protocol)
     with pytest.raises(ConfigError, match=words):
         Router(Pool([]), print, Settings(otlp_traces_endpoint=endpoint))
+
+
+def test_the_router_takes_the_protocol_that_the_engines_take(monkeypatch):
+    monkeypatch.delenv(PROTOCOL, raising=False)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf")  # Which engines ignore.
+    with pytest.raises(ConfigError, match="must be like http://collector:4317"):
+        Router(Pool([]), print, Settings(otlp_traces_endpoint="ftp://localhost:4317"))
 
 
 def test_the_sdk_is_imported_only_on_demand_and_its_lack_is_named():

@@ -32,8 +32,13 @@ class TokenCounts(NamedTuple):
     id: str | None = None
 
     def filled_from(self, other: "TokenCounts") -> "TokenCounts":
-        pairs = zip(self, other, strict=True)
-        return TokenCounts._make(theirs if own is None else own for own, theirs in pairs)
+        prompt, completion, cached, id = self
+        return TokenCounts(
+            other.prompt if prompt is None else prompt,
+            other.completion if completion is None else completion,
+            other.cached if cached is None else cached,
+            id or other.id,
+        )
 
 
 class _Details(msgspec.Struct):

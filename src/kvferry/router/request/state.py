@@ -107,6 +107,7 @@ class RequestState:
         self.spans = AttemptSpans(request.span)
         self.prefill_counts = TokenCounts()  # What its first prefill said of the prompt.
         self._whole_counts = TokenCounts()  # Those of a reply that is not streamed.
+        self._is_counted = request.opaque is None  # Not a stored response that is read again.
         self._tenant, self._priority = request.tenant, request.priority
         self._is_admitted = False
         self._waiter: Waiter | None = None
@@ -255,7 +256,7 @@ class RequestState:
         if not reply.streamed:
             reply.check_whole()
             self.ticket = None
-            if self.upstream.api.has_last_event:  # Not a stored response that is read again.
+            if self._is_counted:
                 self._whole_counts = read_counts(reply.head)
             return reply.to_response()
         self._is_resuming = self.relay is not None and not self._has_moved
@@ -297,7 +298,7 @@ class RequestState:
     def _record_counts(self) -> None:
         """What the client was told comes first. Many clients ask for no usage."""
         counts, query = self._whole_counts, self.query
-        if self.relay is not None and self.upstream.api.has_last_event:
+        if self.relay is not None and self._is_counted:
             counts = self.relay.counts.read()
         counts = counts.filled_from(self.prefill_counts)
         if self.resumer is not None:

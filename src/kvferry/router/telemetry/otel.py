@@ -28,7 +28,7 @@ from kvferry.router.upstream.reply import UpstreamRequest
 
 FLUSH_S = 1.0  # How long a stopping router waits for the collector to take its last spans.
 
-_PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+_PROTOCOL_VARIABLE = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
 _OPERATIONS = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/responses", "/v1/messages"), "chat"),
     **dict.fromkeys(("/v1/completions", "/inference/v1/generate", "/generate"), "text_completion"),
@@ -45,6 +45,8 @@ class OtelTracer(Tracer):
     def __init__(self, endpoint: str) -> None:
         self._new_exporter = _exporter_for(endpoint)
         self._tracer: trace.Tracer = trace.NoOpTracer()
+        # It warns of each malformed trace header, and quotes it, even if the client has no key.
+        logging.getLogger(trace.__name__).setLevel(logging.ERROR)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -145,16 +147,18 @@ class _OtelSpan(Span):
 
 
 def _exporter_for(endpoint: str) -> Callable[[], SpanExporter]:
-    """The endpoint and the default protocol are read as vLLM and SGLang read theirs."""
-    variable = next((name for name in _PROTOCOL_VARIABLES if os.environ.get(name)), None)
-    protocol = os.environ[variable] if variable else "grpc"
+    """The endpoint and the protocol are read as vLLM and SGLang read theirs.
+
+    They ignore OTEL_EXPORTER_OTLP_PROTOCOL, and one endpoint must do for them and the router.
+    """
+    protocol = os.environ.get(_PROTOCOL_VARIABLE) or "grpc"
     if protocol == "grpc":
         _check_endpoint(endpoint, ("", "grpc", "http", "https"), "http://collector:4317")
         return partial(over_grpc.OTLPSpanExporter, endpoint, insecure=True)  # Unless it is https.
     if protocol == "http/protobuf":
         _check_endpoint(endpoint, ("http", "https"), "http://collector:4318/v1/traces")
         return partial(over_http.OTLPSpanExporter, endpoint)
-    raise ConfigError(f"{variable} must be grpc or http/protobuf, not {protocol!r}")
+    raise ConfigError(f"{_PROTOCOL_VARIABLE} must be grpc or http/protobuf, not {protocol!r}")
 
 
 def _check_endpoint(endpoint: str, schemes: tuple[str, ...], example: str) -> None:

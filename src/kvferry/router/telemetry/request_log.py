@@ -5,7 +5,6 @@ import hmac
 import json
 import logging
 import time
-from base64 import urlsafe_b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -71,7 +70,7 @@ def hash_prefixes(shares: Mapping[int, float], tokens: int, secret: bytes) -> di
     for key, share in shares.items():
         digest = keyed.copy()
         digest.update(key.to_bytes(8))
-        hashed[urlsafe_b64encode(digest.digest()).decode()] = int(share * tokens)
+        hashed[digest.hexdigest()] = int(share * tokens)
     return hashed
 
 

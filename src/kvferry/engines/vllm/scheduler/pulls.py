@@ -10,7 +10,7 @@ from vllm.v1.request import RequestStatus
 from kvferry.engines.vllm.capture import is_capture_engine
 from kvferry.engines.vllm.scheduler.context import SchedulerContext
 from kvferry.engines.vllm.scheduler.requests import inputs_of, narrow_forcing, transfer_params
-from kvferry.engines.vllm.scheduler.spans import TransferSpans
+from kvferry.engines.vllm.scheduler.spans import EndedSpan, TransferSpans
 from kvferry.errors import Failure, TransferError
 from kvferry.protocol.coordinator import (
     BindingInputs,
@@ -47,7 +47,7 @@ class PullScheduler:
         self.quarantine = Quarantine(context)
         self.watch: SenderWatch[Any] = SenderWatch(context.coordinator)
         self._context, self._spans = context, TransferSpans()
-        self._uncounted: dict[Any, tuple[HandoffResult[Any], float]] = {}  # until when
+        self._uncounted: dict[Any, tuple[HandoffResult[Any], EndedSpan, float]] = {}  # until when
         self._local_tokens: dict[Any, int] = {}
         self._loading: dict[Any, int] = {}  # how many tokens
         self._prefix_tokens: dict[Any, int] = {}  # of the offer that each fetch has found
@@ -113,11 +113,11 @@ class PullScheduler:
 
     def on_step(self) -> None:
         self.watch.on_step(now_s := time.monotonic())
-        for request, (ended, until_s) in list(self._uncounted.items()):
+        for request, (ended, span, until_s) in list(self._uncounted.items()):
             if now_s < until_s:
                 break
             del self._uncounted[request]
-            self._count_failed_pull(ended)
+            self._count_failed_pull(ended, span)
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens can be loaded beyond those that the engine has. None means not yet."""
@@ -159,7 +159,7 @@ class PullScheduler:
         self._fetched.pop(request, None)
         self._context.coordinator.stop_pull(request)
         if (uncounted := self._uncounted.pop(request, None)) is not None:
-            self._count_failed_pull(uncounted[0])
+            self._count_failed_pull(*uncounted[:2])
 
     def on_ended(self, ended: HandoffResult[Any]) -> bool:
         """True if vLLM can be told at once that the request's load is over."""
@@ -174,16 +174,17 @@ class PullScheduler:
         self._prefix_tokens.pop(request, None)
         self.watch.on_ended(ended)
         tokens = self._loading.pop(request, 0)
-        self._end_span(ended, cause.code, tokens)
+        span = self._spans.on_ended(request, ended.began.inputs.is_prefix)
         if cause.code == OK and isinstance(load, StartPull):
             self._count_success(ended, tokens)
+            span.emit_success(tokens, ended.verdict.outcomes)
             return True
         if cause is _LOST_PREFIX:
-            self._count_failure(request, cause.code, cause.detail, ended.began.inputs.is_prefix)
+            self._count_failure(request, cause.code, cause.detail, span)
         elif cause.code in _OFFER_ENDED and not request.is_finished():
-            self._uncounted[request] = ended, time.monotonic() + _ABORT_GRACE_S
+            self._uncounted[request] = ended, span, time.monotonic() + _ABORT_GRACE_S
         else:
-            self._count_failed_pull(ended)
+            self._count_failed_pull(ended, span)
         # A release names the reader's own binding. A prefix's offer has no other reader.
         is_unbound = cause.code == Failure.BINDING and ended.began.inputs.is_prefix
         if (cause.code in _UNRELEASED or is_unbound) and isinstance(ended.began, ReservePull):
@@ -192,14 +193,6 @@ class PullScheduler:
             self.failed.add(request.request_id)
             return False
         return load is not None
-
-    def _end_span(self, ended: HandoffResult[Any], code: str, tokens: int) -> None:
-        request, is_fetch = ended.request, ended.began.inputs.is_prefix
-        if code == OK:
-            self._spans.on_ended(request, is_fetch, OK, False, tokens, ended.verdict.outcomes)
-        else:
-            harmless = _harmless_outcome(ended, code)
-            self._spans.on_ended(request, is_fetch, harmless or code, has_failed=not harmless)
 
     def _count_success(self, ended: HandoffResult[Any], tokens: int) -> None:
         stats, outcomes = self._context.stats, ended.verdict.outcomes
@@ -216,38 +209,32 @@ class PullScheduler:
         if tokens >= _MIN_TIMED_TOKENS and seconds and not is_overlapped:
             self._speeds.append((time.monotonic(), tokens / seconds))
 
-    def _count_failed_pull(self, ended: HandoffResult[Any]) -> None:
+    def _count_failed_pull(self, ended: HandoffResult[Any], span: EndedSpan) -> None:
         request, cause = ended.request, ended.verdict.cause
-        is_fetch = ended.began.inputs.is_prefix
-        if outcome := _harmless_outcome(ended, cause.code):
-            self._context.stats.count(_counter(is_fetch), outcome)
+        was_aborted = request.status == RequestStatus.FINISHED_ABORTED
+        if cause.code == Failure.CANCELLED or (was_aborted and cause.code in _OFFER_ENDED):
+            outcome = UNNEEDED if ended.blocks is None else Failure.CANCELLED.value
+            self._context.stats.count(_counter(span.is_fetch), outcome)
+            span.emit(outcome)
             return
-        self._count_failure(request, cause.code, cause.detail, is_fetch)
+        self._count_failure(request, cause.code, cause.detail, span)
         assert isinstance(ended.began, ReservePull)
         self.watch.on_failed(ended, ended.began.ticket, time.monotonic())
 
     def count_failure(self, request: Any, code: str, detail: str, is_fetch: bool = False) -> None:
         """Of a pull that fails before the ranks have heard of it."""
-        self._spans.on_ended(request, is_fetch, code, has_failed=True)
-        self._count_failure(request, code, detail, is_fetch)
+        self._count_failure(request, code, detail, self._spans.on_ended(request, is_fetch))
 
-    def _count_failure(self, request: Any, code: str, detail: str, is_fetch: bool) -> None:
-        self._context.stats.count(_counter(is_fetch), code)
+    def _count_failure(self, request: Any, code: str, detail: str, span: EndedSpan) -> None:
+        self._context.stats.count(_counter(span.is_fetch), code)
+        span.emit(code, has_failed=True)
         logger.warning(
             "request %r is recomputed because its %s failed: %s: %s",
             request.request_id,
-            "fetch" if is_fetch else "handoff",
+            "fetch" if span.is_fetch else "handoff",
             code,
             detail,
         )
-
-
-def _harmless_outcome(ended: HandoffResult[Any], code: str) -> str | None:
-    """What a pull counts as, if it was given up and did not fail."""
-    was_aborted = ended.request.status == RequestStatus.FINISHED_ABORTED
-    if code == Failure.CANCELLED or (was_aborted and code in _OFFER_ENDED):
-        return UNNEEDED if ended.blocks is None else Failure.CANCELLED.value
-    return None
 
 
 def _counter(is_fetch: bool) -> str:

@@ -5,10 +5,47 @@ in this process too, which exports from a thread of its own.
 """
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from kvferry.protocol.ledger import Outcome
+from kvferry.protocol.ledger import OK, Outcome
+
+
+class EndedSpan(NamedTuple):
+    """It is emitted when its transfer is counted, which may be later, and with the same outcome."""
+
+    headers: Mapping[str, str] | None
+    is_fetch: bool
+    began_ns: int
+    ended_ns: int
+
+    def emit_success(self, tokens: int, ranks: Sequence[Outcome]) -> None:
+        if self.headers:
+            self.emit(
+                OK,
+                tokens=tokens,
+                bytes=sum(one.size_bytes for one in ranks),
+                seconds=max(one.seconds for one in ranks),
+                transport=max(one.transport for one in ranks),
+            )
+
+    def emit(self, outcome: str, has_failed: bool = False, **more: str | float) -> None:
+        if not self.headers:
+            return
+        from opentelemetry import trace
+        from vllm.tracing import extract_trace_context
+
+        span = trace.get_tracer("kvferry").start_span(
+            "fetch" if self.is_fetch else "transfer",
+            extract_trace_context(self.headers),
+            start_time=self.began_ns,
+        )
+        for name, value in {"outcome": outcome, **more}.items():
+            span.set_attribute(f"kvferry.transfer.{name}", value)
+        if has_failed:
+            span.set_attribute("error.type", outcome)
+            span.set_status(trace.StatusCode.ERROR)
+        span.end(self.ended_ns)
 
 
 class TransferSpans:
@@ -21,38 +58,8 @@ class TransferSpans:
         if request.trace_headers:
             self._began_ns[request] = time.time_ns()
 
-    def on_ended(
-        self,
-        request: Any,
-        is_fetch: bool,
-        outcome: str,
-        has_failed: bool,
-        tokens: int = 0,
-        ranks: Sequence[Outcome] = (),
-    ) -> None:
-        """`ranks` are those of a success. A pull that never started takes no time."""
-        if not request.trace_headers:
-            return
-        from opentelemetry import trace
-        from vllm.tracing import extract_trace_context
-
-        ended_ns = time.time_ns()
-        span = trace.get_tracer("kvferry").start_span(
-            "fetch" if is_fetch else "transfer",
-            extract_trace_context(request.trace_headers),
-            attributes={"kvferry.transfer.outcome": outcome},
-            start_time=self._began_ns.pop(request, ended_ns),
-        )
-        if ranks:
-            span.set_attributes(
-                {
-                    "kvferry.transfer.tokens": tokens,
-                    "kvferry.transfer.bytes": sum(one.size_bytes for one in ranks),
-                    "kvferry.transfer.seconds": max(one.seconds for one in ranks),
-                    "kvferry.transfer.transport": max(one.transport for one in ranks),
-                }
-            )
-        if has_failed:
-            span.set_attribute("error.type", outcome)
-            span.set_status(trace.StatusCode.ERROR)
-        span.end(ended_ns)
+    def on_ended(self, request: Any, is_fetch: bool) -> EndedSpan:
+        """A pull that never started takes no time."""
+        now_ns = time.time_ns()
+        began_ns = self._began_ns.pop(request, now_ns)
+        return EndedSpan(request.trace_headers, is_fetch, began_ns, now_ns)
