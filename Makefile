@@ -44,7 +44,7 @@ INSTALL_TRANSPORTS := scripts/install-transports --compile \
 NEWEST_VLLM := 0.35.0
 NEWEST_VLLM_DIR := $(abspath $(VENV))/vllm-$(NEWEST_VLLM)
 PYTEST_ON_NEWEST_VLLM := PYTHONPATH=$(NEWEST_VLLM_DIR) $(BIN)/pytest --expect-vllm=$(NEWEST_VLLM) \
-	tests/engines/vllm/scheduler tests/support/test_scheduler.py
+	tests/engines/vllm/scheduler tests/engines/vllm/test_routes.py tests/support/test_scheduler.py
 
 # The bridges' tests run each trainer in a process of its own, which alone sees this folder.
 TRAINERS_DIR := $(VENV)/trainers
