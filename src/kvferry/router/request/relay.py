@@ -5,9 +5,11 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import takewhile
+from typing import cast
 
 from aiohttp import HttpVersion10, web
 from aiohttp.abc import AbstractStreamWriter
+from aiohttp.http import StreamWriter
 
 from kvferry.router.api import sse
 from kvferry.router.api.endpoints import Api
@@ -20,6 +22,7 @@ from kvferry.router.upstream.tap import Outlet
 _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _EVENTS = "text/event-stream; charset=utf-8"
 _COMMENT = b": keep-alive\n\n"
+_MAX_UNSENT_BYTES = 64 << 10
 
 
 class _Stream(web.StreamResponse):
@@ -30,7 +33,16 @@ class _Stream(web.StreamResponse):
     async def prepare(self, request: web.BaseRequest) -> AbstractStreamWriter | None:
         if request.version == HttpVersion10:  # It has no chunks, so only a close ends the stream.
             self.force_close()
+        self._writer = cast(StreamWriter, request.writer)
         return await super().prepare(request)
+
+    async def write(self, data: bytes | bytearray | memoryview) -> None:
+        """It may be cancelled while the client lags, as by a move or by an engine's death."""
+        writer = self._writer
+        await writer.write(data, drain=False)
+        if writer.transport and writer.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
+            # All writes to a connection wait on one future, which must not be cancelled with this.
+            await asyncio.shield(writer.drain())
 
 
 class KeepAlive:
