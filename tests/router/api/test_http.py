@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from kvferry.router.api import routes, sse
 from kvferry.router.request.relay import Relay
 from tests.router.raw_http import JSON, exchange, request
-from tests.router.stubs import CHAT, COMPLETIONS, END, ROLE, TOKEN, answer, hang, stream
+from tests.router.stubs import CHAT, COMPLETIONS, END, ROLE, TOKEN, answer, drop, hang, stream
 
 BODY = b'{"prompt": "a"}'
 STREAMED = b'{"prompt": "a", "stream": true}'
@@ -72,6 +73,46 @@ async def test_a_route_that_the_model_lacks_is_no_fault_of_the_engine(rig):
     rig.decode.script.append(answer(501, {"error": "no embeddings"}))
     assert await rig.ask("/v1/embeddings") == (501, b'{"error": "no embeddings"}')
     assert [one["failures"] for one in (await rig.get("/status"))[1]["engines"]] == [0, 0]
+
+
+async def test_each_route_of_one_engine_is_forwarded_with_no_transfer_params(rig):
+    await rig.start()
+
+    async def echo(http):
+        return await answer(200, [http.method, http.path_qs, await http.json()])(http)
+
+    rig.decode.behave = echo
+    paths = [path for path, api in routes.WITH_JSON.items() if not api.has_last_event]
+    assert {"/v1/messages/render", "/v1/completions/derender", "/cohere/v2/chat"} < set(paths)
+    body = b'{"input": "a", "kv_transfer_params": {"ticket": "mine"}}'
+    for method, path in [*(("POST", one) for one in paths), ("PUT", "/encode")]:
+        reply = await ask(rig, method, f"{path}?a=b", body=body)
+        assert reply.json() == ["POST", f"{path}?a=b", {"input": "a"}]
+    assert not rig.prefill.headers
+
+
+async def test_no_spelling_of_a_withheld_route_reaches_an_engine(rig):
+    await rig.start()
+    for path in (
+        *("/sleep/", "//sleep", "/%73leep", "/tokenize/../sleep", "/tokenize%2F..%2Fsleep"),
+        *("/v1/models/../../sleep", "/v1/responses/..%2F..%2Fsleep", "/v1/responses/../cancel"),
+        *("/v1/responses/%2e%2e/cancel", "/tokenize;/../sleep", "http://a/sleep/../tokenize"),
+    ):
+        for method in ("GET", "POST"):
+            assert (await ask(rig, method, path, body=BODY)).status in (404, 405), path
+    assert not rig.prefill.headers and not rig.decode.headers
+
+
+async def test_a_cohere_stream_that_is_cut_ends_as_vllm_ends_one_that_fails(rig):
+    await rig.start()
+    start = b'data: {"type":"message-start"}\n\n'
+    rig.decode.script.append(stream(start, b'data: {"type":"con', drop))
+    status, data = await rig.ask("/cohere/v2/chat", stream=True)
+    first, last, done = sse.events(data)
+    assert (status, first, done) == (200, start, sse.DONE)
+    event = json.loads(last.removeprefix(b"data: "))
+    assert (event["type"], event["delta"]["finish_reason"]) == ("message-end", "ERROR")
+    assert "cut off" in event["delta"]["error"]
 
 
 async def test_one_model_is_found_by_its_name(rig):
