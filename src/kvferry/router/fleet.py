@@ -110,6 +110,8 @@ class Fleet:
                     engine.load.replies += 1
                     reply = (request.new_reply or UpstreamReply)(connection, request.api)
                     await reply.read_head()
+                    if not reply.refused:
+                        engine.load.error_replies = 0
                     yield reply
                 finally:
                     self._connections.give_back(connection)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import math
 
 import pytest
 
@@ -55,6 +56,28 @@ async def test_a_failed_prefill_is_tried_on_another_engine(rig, fault):
     assert [ticket_of(body) for body in rig.decode.bodies] == rig.prefills[1].tickets
     first, second = (stub.bodies[0]["kv_transfer_params"]["handoff"] for stub in rig.prefills)
     assert first != second
+
+
+@pytest.mark.parametrize("fault", [BROKEN, stream(ERROR_EVENT, DONE)], ids=["500", "event"])
+async def test_a_request_that_every_engine_fails_cools_none_down(rig, fault):
+    await rig.start(decode=5, min_handoff_tokens=99)
+    for _ in range(3):
+        for stub in rig.decodes:
+            stub.script.append(fault)
+        assert (await rig.ask(stream=True))[0] == 502
+        while not all(json.loads(stub.raw_bodies[-1]).get("good") for stub in rig.decodes):
+            assert (await rig.ask(good=True))[0] == 200
+    healths = [engine.health for engine in rig.pool.engines[1:]]
+    assert [(one.failures, one.cools_until_s) for one in healths] == [(3, -math.inf)] * 5
+
+
+async def test_an_engine_that_answers_only_500_cools_down(rig):
+    await rig.start(decode=2, min_handoff_tokens=99)
+    rig.decode.behave, broken = BROKEN, rig.pool.engines[1]
+    for number in range(20):
+        assert (await rig.ask(prompt=str(number)))[0] == 200
+        assert (broken.health.cools_until_s > 0) == (broken.health.failures >= 3)
+    assert broken.health.failures >= 3
 
 
 @pytest.mark.parametrize(("dead", "alive"), [("prefill", "decode"), ("decode", "prefill")])

@@ -46,7 +46,7 @@ async def test_a_retry_is_in_the_clients_trace_and_no_span_has_a_prompt_or_a_key
     root = await tree(collector, trace_id)
     assert root.outline() == (
         "POST /v1/completions\n"
-        "  attempt !UpstreamError\n    queue\n    prefill\n    decode !UpstreamError\n"
+        "  attempt !ErrorReply\n    queue\n    prefill\n    decode !ErrorReply\n"
         "  retry\n    queue\n    prefill\n    decode\n"
     )
     assert root.service == "kvferry-router" and "private" not in collector.file.read_text()

@@ -12,6 +12,7 @@ from kvferry.router.api.errors import (
     ApiError,
     EngineAborted,
     EngineBusy,
+    ErrorReply,
     UpstreamError,
 )
 from kvferry.router.api.usage import Path
@@ -163,7 +164,7 @@ class ChoicesApi(Api):
                     raise EngineBusy(code)
                 if code in range(400, 500):
                     return "refusal"
-                raise UpstreamError(f"its stream began with an error: {chunk.error.message}")
+                raise ErrorReply(f"its stream began with an error: {chunk.error.message}")
             if not all(choice.only_names_role for choice in chunk.choices):
                 return "answer"
         return "undecided"
@@ -244,7 +245,7 @@ class _NamedEventsApi(Api):
         if later[:1] == [b"error"]:
             if self._BUSY.search(data):
                 raise EngineBusy(503)
-            raise UpstreamError(f"its stream began with an error: {data[-200:]!r}")
+            raise ErrorReply(f"its stream began with an error: {data[-200:]!r}")
         return "answer" if later else "undecided"
 
     def has_error(self, data: bytes) -> bool:

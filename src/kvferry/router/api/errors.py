@@ -78,6 +78,10 @@ class UpstreamError(Exception):
     """An engine gave no usable answer. The message may name addresses, so it is only logged."""
 
 
+class ErrorReply(UpstreamError):
+    """The engine itself reported an internal error, as it does for some bad requests too."""
+
+
 class ConnectionDropped(UpstreamError):
     """The connection closed before any answer, as a kept-alive one does when it has gone stale."""
 

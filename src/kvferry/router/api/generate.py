@@ -12,6 +12,7 @@ from kvferry.router.api.errors import (
     ApiError,
     EngineAborted,
     EngineBusy,
+    ErrorReply,
     UpstreamError,
 )
 
@@ -100,4 +101,4 @@ def _as_error(problem: _Error) -> UpstreamError:
         return EngineAborted(f"it aborted the request: {problem.message!r:.600}")
     if problem.code in BUSY_STATUSES:
         return EngineBusy(problem.code)
-    return UpstreamError(f"it failed the request with {problem.code}: {problem.message!r:.600}")
+    return ErrorReply(f"it failed the request with {problem.code}: {problem.message!r:.600}")

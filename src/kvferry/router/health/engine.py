@@ -14,7 +14,14 @@ from kvferry.router.health.caches import PrefixCache
 from kvferry.router.health.load import Load
 from kvferry.router.health.metrics import EngineMetrics, MetricNames
 from kvferry.router.health.ranks import Rank
-from kvferry.router.health.state import ABORTS, Health, HealthEvent, State
+from kvferry.router.health.state import (
+    ABORTS,
+    ERROR_REPLIES_TO_COOL,
+    FAILURES,
+    Health,
+    HealthEvent,
+    State,
+)
 from kvferry.utils.urls import base_url
 
 Role = Literal["prefill", "decode", "capture"]
@@ -113,7 +120,7 @@ class Engine:
         """Apply an event by the tables of `health.state`, and carry out what follows from it."""
         before, moved_requests = self.health, self.moves_requests
         self.health = before.after(event, reason, time.monotonic() if now_s is None else now_s)
-        if event is HealthEvent.REQUEST_FAILED:
+        if event in FAILURES:
             self.on_fault(self, f"failed a request: {reason}")
         elif self.health.down_count > before.down_count and reason:
             self.on_fault(self, f"is down: {reason}")
@@ -241,6 +248,11 @@ class Engine:
 
     def count_failure(self, reason: str) -> None:
         self.report(HealthEvent.REQUEST_FAILED, reason)
+
+    def count_error_reply(self, reason: str) -> None:
+        self.load.error_replies += 1
+        is_broken = self.load.error_replies >= ERROR_REPLIES_TO_COOL
+        self.report(HealthEvent.REQUEST_FAILED if is_broken else HealthEvent.ERROR_REPLY, reason)
 
     # Names of the first release, kept for its users.
 

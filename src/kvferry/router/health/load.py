@@ -61,6 +61,7 @@ class Load:
         self.tokens = self.seqs = 0  # The sum of their sizes.
         self.sent_tokens = self.sent_seqs = 0  # Of the open ones.
         self.requests = self.replies = 0  # Since the router started.
+        self.error_replies = 0  # Since its last answer to this process.
         self.last_pick = 0  # The higher, the more recently it was picked.
         self.open: set[OpenRequest] = set()
         self.occupancy: Occupancy | None = None  # The sum over its cores.

@@ -19,6 +19,8 @@ Drain = Literal["serving", "draining", "drained"]
 
 # A stopping vLLM can pass its probes while it aborts every new request.
 COOL_DOWN_S = 2.0
+# Fewer in a row start no cool-down, or one bad request would cool every engine that it is tried on.
+ERROR_REPLIES_TO_COOL = 3
 
 
 class HealthEvent(Enum):
@@ -33,6 +35,7 @@ class HealthEvent(Enum):
     RESTARTING = auto()  # The launcher is starting a new process for it.
     GAVE_UP = auto()  # The launcher could not start it.
     REQUEST_FAILED = auto()
+    ERROR_REPLY = auto()  # It failed a request that may itself be at fault, so it is only counted.
     SUSPECTED = auto()  # It aborted a request, or may be why a handoff failed.
     DRAIN = auto()  # The operator asked for it, as for UNDRAIN.
     UNDRAIN = auto()
@@ -56,6 +59,7 @@ _DRAINS: dict[HealthEvent, dict[Drain, Drain]] = {
     HealthEvent.IDLE: {"draining": "drained"},
     HealthEvent.BUSY: {"drained": "draining"},
 }
+FAILURES = frozenset((HealthEvent.REQUEST_FAILED, HealthEvent.ERROR_REPLY))
 _COOLS_DOWN = frozenset((HealthEvent.REQUEST_FAILED, HealthEvent.SUSPECTED))
 ABORTS = frozenset((HealthEvent.DEAD, HealthEvent.LOST))
 
@@ -86,9 +90,10 @@ class Health:
         return self.is_slow and self.drain == "serving"
 
     def after(self, event: HealthEvent, reason: str, now_s: float) -> "Health":
-        if event in _COOLS_DOWN:
-            failures = self.failures + (event is HealthEvent.REQUEST_FAILED)
-            return replace(self, failures=failures, cools_until_s=now_s + COOL_DOWN_S)
+        if event in FAILURES | _COOLS_DOWN:
+            until_s = now_s + COOL_DOWN_S if event in _COOLS_DOWN else self.cools_until_s
+            failures = self.failures + (event in FAILURES)
+            return replace(self, failures=failures, cools_until_s=until_s)
         if drain := _DRAINS.get(event, {}).get(self.drain):
             return replace(self, drain=drain)
         if event in _DRAINS:

@@ -18,6 +18,7 @@ from kvferry.router.api.errors import (
     ApiError,
     EngineAborted,
     EngineBusy,
+    ErrorReply,
     RouterExhausted,
     stream_cut,
 )
@@ -134,6 +135,8 @@ def _record_failure(request: RequestState, failure: AttemptFailed) -> None:
         if isinstance(cause, EngineAborted) or engine.health.is_stopping:
             logger.info("%s gave up a request, as it does when it stops: %s", engine, cause)
             engine.report(HealthEvent.SUSPECTED)
+        elif isinstance(cause, ErrorReply):
+            engine.count_error_reply(str(cause))
         else:
             engine.count_failure(str(cause))
         request.record.retries += request.relay is None

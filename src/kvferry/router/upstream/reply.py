@@ -9,7 +9,13 @@ from aiohttp import web
 
 from kvferry.router.api import sse
 from kvferry.router.api.endpoints import Api, Opening
-from kvferry.router.api.errors import BUSY_STATUSES, EngineAborted, EngineBusy, UpstreamError
+from kvferry.router.api.errors import (
+    BUSY_STATUSES,
+    EngineAborted,
+    EngineBusy,
+    ErrorReply,
+    UpstreamError,
+)
 from kvferry.router.api.usage import UsageCounts
 from kvferry.router.upstream.connections import Connection
 from kvferry.router.upstream.tap import Outlet, Tap
@@ -96,7 +102,8 @@ class UpstreamReply:
         if self.status in BUSY_STATUSES:
             raise EngineBusy(self.status, self.headers.get("Retry-After", ""))
         if self.status != 200 and not self.refused:
-            raise UpstreamError(f"it answered {self.status}: {self.head[:_LOGGED_BYTES]!r}")
+            kind = ErrorReply if self.status == 500 else UpstreamError
+            raise kind(f"it answered {self.status}: {self.head[:_LOGGED_BYTES]!r}")
         if not self.streamed and not self.refused and self._api.is_aborted(self.head):
             raise self._api.abort_error(self.head)
 

@@ -4,7 +4,7 @@ import re
 
 from kvferry.router.api.body import Body
 from kvferry.router.api.endpoints import Api, Messages, Opening, Responses
-from kvferry.router.api.errors import EngineBusy, UpstreamError
+from kvferry.router.api.errors import EngineBusy, ErrorReply, UpstreamError
 from kvferry.router.api.generate import Generate
 from kvferry.router.backends.sglang.generate import wants_prompt_logprobs
 
@@ -26,7 +26,7 @@ class _SglangResponses(Responses):
         return b'"server_error"' in data and _FAILURE.search(data) is not None
 
     def abort_error(self, data: bytes) -> UpstreamError:
-        return UpstreamError(f"its response failed: {_FAILURE.findall(data)[0]!r}")
+        return ErrorReply(f"its response failed: {_FAILURE.findall(data)[0]!r}")
 
 
 class _SglangMessages(Messages):
@@ -39,7 +39,7 @@ class _SglangMessages(Messages):
             raise EngineBusy(_BUSY_TYPES[error[1]])
         if self.blames_client(data):
             return "refusal"
-        raise UpstreamError(f"its stream began with an error: {error[2]!r}")
+        raise ErrorReply(f"its stream began with an error: {error[2]!r}")
 
     def blames_client(self, data: bytes) -> bool:
         error = _ERROR_EVENT.search(data)
