@@ -88,3 +88,16 @@ def test_a_rate_scales_every_gap(replay):
     for options, problem in ({"start_s": 5}, "--trace-start"), ({"start_s": 4}, "no rate"):
         with pytest.raises(ConfigError, match=problem):
             replay(**options)
+
+
+def test_a_pause_that_squeezes_the_rest_into_bursts_is_named(replay):
+    rows = [(at + 50_000 * (at >= 5), 9, 9, []) for at in range(30)]
+    assert "--trace-start 50005 skips it" in " ".join(replay(rows).notes)
+    assert "pause" not in " ".join(replay(rows, start_s=50_005).notes)
+
+
+def test_absurd_numbers_are_refused(replay):
+    with pytest.raises(ConfigError, match="lower --length-scale"):
+        replay([(0, 1 << 26, 9, []), (1, 9, 9, [])], length_scale=10_000)
+    with pytest.raises(ConfigError, match="no rate"):
+        replay([(0, 9, 9, []), (1e-9, 9, 9, [])])

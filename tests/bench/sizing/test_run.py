@@ -6,14 +6,16 @@ import signal
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
-from tests.bench.compare.test_run import Counting
+from kvferry.transfer.secret import load_secret
+from tests.bench.compare.test_run import TOKEN, Counting
 from tests.bench.traces.samples import mooncake
 from tests.cli.running import run
 from tests.launch.command import Command
 from tests.router.sglang_stubs import SglangRig
-from tests.router.stubs import Rig, answer, hang, until
+from tests.router.stubs import Rig, answer, hang, stream, until
 
 SECRET = "the secret of the sizing tests"
 LOAD = "--prompt-tokens", 20, "--output-tokens", 2, "--requests", 3
@@ -26,6 +28,7 @@ def in_a_thread(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.setattr("kvferry.bench.sizing.run.on_stop_signals", lambda _: None)
+    monkeypatch.setattr("kvferry.bench.sizing.run._WATCH_S", 0)
     monkeypatch.setenv("KVFERRY_SECRET", SECRET)
 
 
@@ -129,13 +132,62 @@ async def test_an_engine_that_leaves_ends_the_run(rig, monkeypatch):
     assert roles(rig) == LISTED
 
 
+async def another_client(rig, client):
+    """Its request hangs on the first decode engine that it gets."""
+    for stub in rig.decodes:
+        stub.script.append(stream(TOKEN, hang))
+    body = {"model": "stub", "prompt": [1] * 20, "stream": True}
+    request = client.build_request("POST", f"{rig.url}/v1/completions", json=body)
+    response = await client.send(request, stream=True)
+    for stub in rig.decodes:
+        stub.script.clear()
+    return response
+
+
+async def test_a_fleet_with_traffic_is_not_relabelled_and_a_replay_warns(rig, tmp_path):
+    (tmp_path / "trace").write_text(mooncake())
+    async with httpx.AsyncClient() as client:
+        await another_client(rig, client)
+        status, output = await bench(rig, "--find-split", *LOAD, "--rates", 200)
+        assert status == 1 and "serving other clients" in output, output
+        assert not any(engine.orders.role.version for engine in rig.pool.engines)
+        flags = "--speed", 200, "--output-scale", 0.01, "--rounds", 1
+        status, output = await bench(rig, "--trace", "trace", *flags)
+        assert status == 0 and "WARNING: the engines are serving other clients" in output, output
+
+
+async def test_traffic_that_begins_during_the_search_ends_it(rig, monkeypatch):
+    async def once_relabelled(*_):
+        return roles(rig) == ["prefill", "prefill", "decode"]
+
+    monkeypatch.setattr("kvferry.bench.sizing.run.is_busy", once_relabelled)
+    monkeypatch.setattr("kvferry.bench.sizing.run._IDLE_S", 0)
+    status, output = await bench(rig, "--find-split", *LOAD, "--splits", 2, "--rates", 200)
+    assert status == 1 and "other clients have begun" in output and roles(rig) == LISTED, output
+
+
+async def test_a_trial_that_rules_out_a_verdict_is_the_last(rig):
+    on_last_split(rig, answer(400, {}))
+    status, output = await bench(rig, "--find-split", *LOAD, "--rates", "200,300")
+    assert status == 1 and output.count("FAILED") == 1 and "Round 2" not in output, output
+    assert roles(rig) == LISTED
+
+
+async def test_a_speed_that_would_never_end_is_refused_before_any_request(rig, tmp_path):
+    (tmp_path / "trace").write_text(mooncake([(0, 9, 9, []), (1e9, 9, 9, [])]))
+    status, output = await bench(rig, "--trace", "trace", "--speed", 1)
+    assert status == 1 and "--speed times the recorded" in output and not rig.prefill.bodies
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 async def test_a_signal_puts_the_roles_back(rig, tmp_path, number):
     on_last_split(rig, hang)
     words = "bench", "--url", rig.url, "--find-split", *LOAD, "--splits", 2, "--rates", 200
     with Command(words, tmp_path) as command:
         await until(lambda: roles(rig)[:2] == ["prefill"] * 2 and rig.decodes[1].active, 120)
+        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+            pytest.skip("under nohup, the command ignores it too")
         command.process.send_signal(number)
         assert await asyncio.to_thread(command.process.wait, 60) == 130
     assert roles(rig) == LISTED and "have their roles back" in command.output
@@ -175,3 +227,13 @@ async def test_sglang_is_refused():
 async def test_mistakes_are_named(rig, words, message):
     status, output = await bench(rig, *words.split())
     assert status != 0 and message in output
+
+
+async def test_a_local_fleet_needs_no_secret_set_by_hand(tmp_path, monkeypatch):
+    monkeypatch.delenv("KVFERRY_SECRET")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    async with Rig() as rig:
+        rig.new_stub = Counting
+        await rig.start(resume=False, secret=load_secret().key)  # As `kvferry up` does.
+        status, output = await bench(rig, "--find-split", *LOAD, "--rates", 200, "--rounds", 1)
+    assert status == 0 and "have their roles back" in output, output

@@ -86,6 +86,23 @@ def test_the_recommendation(met, recommended, words):
     assert re.search(words, report.verdict), report.verdict
 
 
+def test_a_split_does_not_win_by_ending_the_longest_answer_sooner():
+    trials = 2 * [trial(0, 60, span_s=30), trial(1, 100, span_s=70)]
+    report = make_report(trials, SLO, engines=2, current=0)
+    assert report.recommended_prefill == 1 and "led in every round" in report.verdict
+
+
+def test_a_lead_of_a_request_or_two_is_noise():
+    trials = [replace(trial(split, met), requests=10) for split, met in 2 * [(0, 8), (1, 6)]]
+    report = make_report(trials, SLO, engines=2, current=1)
+    assert report.recommended_prefill == 1 and "within noise" in report.verdict
+
+
+def test_trials_that_are_hardly_longer_than_an_answer_are_named():
+    report = make_report([replace(trial(1, 95), itls_s=np.full(10_000, 0.05))], SLO, 2, 1)
+    assert "raise --requests" in format_report(report, None)
+
+
 @pytest.mark.parametrize(
     ("split", "pulls", "failed", "problem"),
     [

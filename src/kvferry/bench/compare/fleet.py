@@ -11,7 +11,7 @@ from kvferry.bench.client import RequestFailed, get
 from kvferry.errors import ConfigError
 from kvferry.router.backends.sglang.backend import SGLANG
 from kvferry.router.health.metrics import EngineMetrics
-from kvferry.router.telemetry.status import HARMLESS_PULLS, RouterStatus
+from kvferry.router.telemetry.status import HARMLESS_PULLS, EngineSummary, RouterStatus
 
 METRICS_LAG_S = 5.0
 
@@ -72,10 +72,7 @@ class _ModelList(msgspec.Struct):
 async def find_fleet(
     url: str, key: str | None, model: str | None, needs_both_roles: bool = True
 ) -> RunningFleet:
-    try:
-        listed = msgspec.json.decode(await _get(f"{url}/status", key), type=RouterStatus).engines
-    except ValueError as error:
-        raise ConfigError(f"cannot read the status of a router at {url}: {error}") from None
+    listed = await _read_engines(url, key)
     ready = [one for one in listed if one.state == "ready" and one.role != "capture" and one.models]
     if model is None and len(names := sorted({one.models[0] for one in ready})) > 1:
         raise ConfigError(f"the router has several models, so name one: {', '.join(names)}")
@@ -86,6 +83,19 @@ async def find_fleet(
         raise ConfigError(f"the router has no ready {' or '.join(missing)} engine for {model}")
     can_aggregate = all(one.kind != SGLANG.name for one in serving)
     return RunningFleet(model, urls["prefill"], urls["decode"], can_aggregate)
+
+
+async def is_busy(url: str, key: str | None, fleet: RunningFleet) -> bool:
+    """Whether the router has a request on one of the fleet's engines."""
+    urls = set(fleet.urls)
+    return any(one.outstanding for one in await _read_engines(url, key) if one.url in urls)
+
+
+async def _read_engines(url: str, key: str | None) -> list[EngineSummary]:
+    try:
+        return msgspec.json.decode(await _get(f"{url}/status", key), type=RouterStatus).engines
+    except ValueError as error:
+        raise ConfigError(f"cannot read the status of a router at {url}: {error}") from None
 
 
 async def read_context(url: str, key: str | None, model: str) -> int | None:

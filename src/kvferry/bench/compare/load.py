@@ -14,6 +14,7 @@ import msgspec
 from kvferry.bench.client import RequestFailed, RequestTimedOut, post, quote, read_events
 
 _REFUSED = (429, 503)
+_REFUSED_CODES = ("overloaded", "queue_timeout", "no_engine", *_REFUSED)  # The router's, vLLM's.
 _UNAUTHORIZED = "its key is missing or wrong; an engine's goes in --engine-key"
 
 
@@ -78,8 +79,14 @@ def completion(model: str, prompt_json: bytes, output_tokens: int) -> Completion
 class OpenLoopLoad:
     """The load on the router, or on the engines: a request goes to the least loaded URL."""
 
-    def __init__(self, session: aiohttp.ClientSession, urls: Sequence[str], timeout_s: float):
-        self._session, self._timeout_s = session, timeout_s
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        urls: Sequence[str],
+        timeout_s: float,
+        per_token_s: float = 0.0,  # Added to the timeout for each token of an answer.
+    ) -> None:
+        self._session, self._timeout_s, self._per_token_s = session, timeout_s, per_token_s
         self._in_flight = dict.fromkeys(urls, 0)  # The least recently used comes first.
 
     async def send(
@@ -102,8 +109,9 @@ class OpenLoopLoad:
     async def send_one(self, request: Completion, due_s: float) -> RequestTiming:
         url, timing = self._pick_url(), RequestTiming(due_s, lag_s=time.monotonic() - due_s)
         endpoint = f"{url}/v1/completions"
+        timeout_s = self._timeout_s + self._per_token_s * request.output_tokens
         try:
-            async with post(self._session, endpoint, request.body, self._timeout_s) as response:
+            async with post(self._session, endpoint, request.body, timeout_s) as response:
                 # A mode that generated fewer tokens would look faster.
                 if (tokens := await _time_tokens(response, timing)) != request.output_tokens:
                     raise RequestFailed(f"{tokens} tokens came, not {request.output_tokens}")
@@ -121,7 +129,10 @@ async def _time_tokens(response: aiohttp.ClientResponse, timing: RequestTiming) 
     async for data in read_events(response):
         now_s, event = time.monotonic(), _decode_event(data)
         if event.error is not None:
-            raise RequestFailed(f"an error in the stream: {quote(event.error)}")
+            # After a keep-alive, a refusal can no longer have its own status.
+            code = event.error.get("code") if isinstance(event.error, dict) else None
+            status = _REFUSED[-1] if code in _REFUSED_CODES else None
+            raise RequestFailed(f"an error in the stream: {quote(event.error)}", status)
         if event.choices:
             timing.token_times_s.append(now_s)
         if event.usage is not None:

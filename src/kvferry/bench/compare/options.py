@@ -64,9 +64,13 @@ class CompareOptions:
         check_seconds("--first-token-limit", self.ttft_slo_s, ConfigError)
         check_seconds("--gap-limit", self.itl_slo_s, ConfigError)
         for rate in self.rates:
-            _check_range("--rates", rate, _MIN_RATE, _MAX_RATE)
+            check_rate("--rates", rate)
         if self.rates and self.trace and self.trace.speed:
             raise ConfigError("give --rates or --speed, and not both")
+
+
+def check_rate(name: str, rate: float) -> None:
+    _check_range(name, rate, _MIN_RATE, _MAX_RATE)
 
 
 def _check_range(flag: str, value: float, lowest: float, highest: float) -> None:

@@ -1,5 +1,6 @@
 """What a trial sends: random prompts of one length, or a stretch of a trace, scaled to fit."""
 
+import itertools
 import random
 import statistics
 from bisect import bisect_left, bisect_right
@@ -17,6 +18,9 @@ MIN_TOKENS = 2  # Of a prompt or an answer. With fewer there is no handoff, or n
 _TOKEN_IDS = [b"%d," % one for one in range(100, 1000)]  # In every vocabulary, and equally long.
 _ID_BYTES = len(_TOKEN_IDS[0])
 _SPARE_TOKENS = 8  # SGLang keeps the last few positions of the context for itself.
+_MAX_PROMPT_TOKENS = 1 << 24  # It takes 12 bytes a token to make one.
+_MIN_SPAN_S = 1e-6
+_MANY_REQUESTS = 20  # Among so many, no gap is by chance as long as all others together.
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,8 @@ def from_trace(trace: Trace, options: TraceOptions, count: int, context: int | N
             output = min(output, max(room - prompt, room // 2))
             prompt, cut = min(prompt, room - output), cut + 1
         requests.append(_Request(one.prompt, prompt, output))
+    if (longest := max(one.prompt_tokens for one in requests)) > _MAX_PROMPT_TOKENS:
+        raise ConfigError(f"a prompt would have {longest:,} tokens; lower --length-scale")
     rate, first_s = len(chosen) / span_s, chosen[0].at_s
     prompts = _lengths([one.prompt_tokens for one in requests])
     outputs = _lengths([one.output_tokens for one in requests])
@@ -102,6 +108,7 @@ def from_trace(trace: Trace, options: TraceOptions, count: int, context: int | N
         f"from {first_s - trace.requests[0].at_s:,.0f} s on are replayed, which were recorded at "
         f"{rate:.3g} req/s.",
         *trace.notes,
+        *_if_paused(chosen, trace.requests[0].at_s),
         scaling,
         *([f"{cut:,} requests are cut short to fit the model's context."] if cut else []),
         f"Prompts have {prompts}, and answers {outputs}.",
@@ -121,11 +128,24 @@ def _stretch(trace: Trace, start_s: float, count: int) -> tuple[list[TraceReques
         )
     chosen = trace.requests[first : first + count]
     last_s = times_s[first + len(chosen) - 1]
-    if (following := bisect_right(times_s, last_s)) < len(times_s) and last_s == times_s[first]:
-        return chosen, times_s[following] - last_s  # A coarse clock gave them all one time.
-    if last_s == times_s[first]:
+    if (span_s := last_s - times_s[first]) >= _MIN_SPAN_S:
+        return chosen, span_s * len(chosen) / (len(chosen) - 1)
+    if (following := bisect_right(times_s, last_s + _MIN_SPAN_S)) == len(times_s):
         raise ConfigError("the requests to replay all have the same time, so they have no rate")
-    return chosen, (last_s - times_s[first]) * len(chosen) / (len(chosen) - 1)
+    return chosen, times_s[following] - last_s  # A coarse clock gave them all one time.
+
+
+def _if_paused(requests: Sequence[TraceRequest], origin_s: float) -> Iterator[str]:
+    """A night in a log, or one wrong time, squeezes all other requests into bursts."""
+    if len(requests) < _MANY_REQUESTS:
+        return
+    times_s = [one.at_s - origin_s for one in requests]
+    pause_s, end_s = max((after - before, after) for before, after in itertools.pairwise(times_s))
+    if pause_s > (times_s[-1] - times_s[0]) / 2:
+        yield (
+            f"WARNING: most of that time is one pause of {pause_s:,.0f} s, so the requests come "
+            f"far faster than their mean rate says. --trace-start {int(end_s)} skips it."
+        )
 
 
 def _scales(

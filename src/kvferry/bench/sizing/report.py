@@ -3,6 +3,7 @@
 The structs are the `--json` output.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -30,6 +31,8 @@ from kvferry.bench.output import format_table
 
 _OVERLOADED = 0.5  # With a lower SLO attainment, goodput shows only how soon the queue grew.
 _MIN_ARRIVALS = 5  # Times the limit on TTFT.
+_MIN_TURNOVERS = 3  # Of the running requests. The engines fill up only during the first.
+_MIN_ERRORS = 2  # Standard errors, by which one SLO attainment must be above another.
 _HEADERS = ("\nreq/s", "prefill:\ndecode", "\nrounds", "handed\noff", "cache\nhits", "\nfailed")
 
 
@@ -101,7 +104,9 @@ class SplitResult(Struct, frozen=True, kw_only=True):
     cache_hit_rate: float | None  # Of prompt tokens, if the engines count them.
     ttft: Latency | None
     itl: Latency | None
+    answer_s: float  # The mean time from a first token to the last.
     slo_attainment: float
+    slo_attainment_by_round: list[float]
     goodput: float
     goodput_by_round: list[float]
 
@@ -162,6 +167,7 @@ def _result(rounds: Sequence[SplitTrial], engines: int) -> SplitResult:
     pulls = sum((trial.pulls for trial in rounds), PullCounts())
     requests, tokens = sum(trial.requests for trial in rounds), pulls.prompt_tokens
     ttfts_s = np.concatenate([trial.ttfts_s for trial in rounds])
+    itls_s = np.concatenate([trial.itls_s for trial in rounds])
     return SplitResult(
         rate=rounds[0].rate,
         prefill=rounds[0].split,
@@ -171,8 +177,10 @@ def _result(rounds: Sequence[SplitTrial], engines: int) -> SplitResult:
         handoffs=pulls.handoffs,
         cache_hit_rate=1 - tokens["computed"] / tokens.total() if tokens else None,
         ttft=latency_of(ttfts_s),
-        itl=latency_of(np.concatenate([trial.itls_s for trial in rounds])),
+        itl=latency_of(itls_s),
+        answer_s=float(itls_s.sum()) / max(len(ttfts_s), 1),
         slo_attainment=sum(trial.met_slo for trial in rounds) / requests,
+        slo_attainment_by_round=[trial.slo_attainment for trial in rounds],
         goodput=fmean(trial.goodput for trial in rounds),
         goodput_by_round=[trial.goodput for trial in rounds],
     )
@@ -211,17 +219,21 @@ def _capacity(rows: Sequence[SplitResult]) -> str:
 
 
 def _recommend(rows: Sequence[SplitResult], current: int) -> tuple[int, str]:
-    """Of the splits that are about as good as the best, the fleet's own needs no change."""
-    best, *others = sorted(rows, key=lambda row: -row.goodput)
-    close = [best, *(o for o in others if not leads(best.goodput_by_round, o.goodput_by_round))]
+    """Of the splits that are about as good as the best, the fleet's own needs no change.
+
+    Not by goodput, whose time includes the wait for a trial's longest answer. That would put a
+    split that ends one answer sooner above a split under which more requests meet the SLO.
+    """
+    best, *others = sorted(rows, key=lambda row: (-row.slo_attainment, -row.goodput))
+    close = [best, *(one for one in others if not _leads(best, one))]
     if is_too_light(attainments := [row.slo_attainment for row in rows]):
         close = [row for row in (best, *others) if row.slo_attainment >= UNSATURATED]
     chosen = next((row for row in close if row.prefill == current), close[0])
     what = f"{chosen.prefill} prefill and {chosen.decode} decode engines"
     text = (
         f"Recommended: {what if chosen.prefill else 'no disaggregation'}"
-        f"{', as now' if chosen.prefill == current else ''}, with a goodput of "
-        f"{chosen.goodput:.3g} req/s when {chosen.rate:.4g} are sent."
+        f"{', as now' if chosen.prefill == current else ''}, with which "
+        f"{chosen.slo_attainment:.0%} of requests met the SLO at {chosen.rate:.4g} req/s."
     )
     if is_too_light(attainments):
         doubt = f"This load is too light to tell {_names(close)} apart, so raise --rates."
@@ -233,10 +245,19 @@ def _recommend(rows: Sequence[SplitResult], current: int) -> tuple[int, str]:
     elif len(best.goodput_by_round) < 2:
         doubt = "One round cannot tell a lead from noise, so raise --rounds."
     elif rivals := [row for row in close if row is not chosen]:
-        doubt = f"The difference from {_names(rivals)} is within noise."
+        doubt = f"The difference from {_names(rivals)} is within noise, so raise --requests."
     else:
-        doubt = f"It led in every round. Next is {others[0].name}, with {others[0].goodput:.3g}."
+        second = others[0]
+        doubt = f"It led in every round. Next is {second.name}, with {second.slo_attainment:.0%}."
     return chosen.prefill, f"{text} {doubt}"
+
+
+def _leads(one: SplitResult, other: SplitResult) -> bool:
+    """In short trials, a request or two are a lead of 10%, and chance repeats that."""
+    share = (one.slo_attainment + other.slo_attainment) / 2
+    error = math.sqrt(share * (1 - share) * (1 / one.requests + 1 / other.requests))
+    is_beyond_chance = one.slo_attainment - other.slo_attainment > _MIN_ERRORS * error
+    return is_beyond_chance and leads(one.slo_attainment_by_round, other.slo_attainment_by_round)
 
 
 def _names(rows: Sequence[SplitResult]) -> str:
@@ -265,9 +286,10 @@ def format_report(report: SizingReport, recorded_rate: float | None) -> str:
 
 def _if_too_short(report: SizingReport) -> Iterator[str]:
     arrivals_s = min(row.requests / len(row.goodput_by_round) / row.rate for row in report.rows)
-    if arrivals_s < _MIN_ARRIVALS * report.slo.ttft_s:
+    answer_s = max(row.answer_s for row in report.rows)
+    if arrivals_s < max(_MIN_ARRIVALS * report.slo.ttft_s, _MIN_TURNOVERS * answer_s):
         yield (
-            f"Requests arrived for as little as {arrivals_s:.2g} s, in which a fleet can absorb "
+            f"Requests arrived for as little as {arrivals_s:.3g} s, in which a fleet can absorb "
             "a rate that it could not sustain. For a sustained rate, raise --requests."
         )
 

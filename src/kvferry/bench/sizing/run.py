@@ -1,19 +1,23 @@
 """The steps of a run: the checks, a warm-up, the search, the roles put back, and the report."""
 
 import asyncio
+import sys
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 
 import aiohttp
 import uvloop
 
-from kvferry.bench.compare.fleet import RunningFleet, find_fleet, read_context
+from kvferry.bench.compare.fleet import RunningFleet, find_fleet, is_busy, read_context
 from kvferry.bench.compare.load import OpenLoopLoad
 from kvferry.bench.compare.options import (
     REQUESTS_PER_ENGINE,
     TRACE_REQUESTS_PER_ENGINE,
     CompareOptions,
+    check_rate,
 )
 from kvferry.bench.compare.plot import choose_path
 from kvferry.bench.compare.report import ServingMode, Slo
@@ -29,7 +33,7 @@ from kvferry.bench.sizing.report import (
     split_name,
 )
 from kvferry.bench.sizing.roles import Roles
-from kvferry.bench.sizing.search import FIRST_SHARE, Search, first_splits
+from kvferry.bench.sizing.search import FIRST_SHARE, InvalidTrial, Search, first_splits
 from kvferry.bench.traces import Trace, read_trace
 from kvferry.errors import ConfigError
 from kvferry.launch.display import Display
@@ -41,6 +45,9 @@ INTERRUPTED = 130
 # Unless --requests is given, arrivals last about this long, so that a queue has time to show.
 _TRIAL_S = 30
 _MAX_REQUESTS = 100_000
+_WATCH_S = 2.0  # For other clients' requests, before the first of ours.
+_IDLE_S = 30.0  # In this time, the router has ended the requests that a trial gave up on.
+_POLL_S = 0.1
 
 
 def run_sizing(options: CompareOptions, display: Display) -> int:
@@ -96,7 +103,9 @@ class _SizingRun:
         self._options, self._fleet, self._display = options, fleet, display
         self._engines, self._current = len(fleet.prefills + fleet.decodes), len(fleet.prefills)
         self._slo = Slo(options.ttft_slo_s, options.itl_slo_s)
-        load = OpenLoopLoad(session, [options.url], options.timeout_s)
+        # A trace's longest answers take minutes, even if every token meets the SLO.
+        per_token_s = options.itl_slo_s if options.trace else 0
+        load = OpenLoopLoad(session, [options.url], options.timeout_s, per_token_s)
         self._runner = TrialRunner(load, fleet, options.engine_key)
         per_engine = TRACE_REQUESTS_PER_ENGINE if options.trace else REQUESTS_PER_ENGINE
         self._make_workload = make_workload
@@ -127,13 +136,17 @@ class _SizingRun:
         if self.roles.were_changed:
             advice = await self.roles.restore()
             self.left_relabelled = advice is not None
-            self._display.say(advice or "The engines have their roles back.")
+            self._display.end_progress()
+            # Ctrl-C also ends a `tee` that the output goes to.
+            display = Display(sys.stderr) if advice else self._display
+            display.say(advice or "The engines have their roles back.")
         return None if task.cancelled() else task.result()
 
     async def _run(self) -> SizingReport:
         options, splits = self._options, await self._first_splits()
-        await self._warm_up()
         rates = self._given_rates()
+        await self._look_for_other_clients()
+        await self._warm_up()
         first_rate = max(rates) if rates else FIRST_SHARE * await self._throughput(splits[0])
         if (lasting := min(round(first_rate * _TRIAL_S), _MAX_REQUESTS)) > len(self.workload):
             self.workload = self._make_workload(options.requests or lasting)
@@ -142,13 +155,16 @@ class _SizingRun:
         search = Search(
             self._trial, self._engines, self._current, splits, may_refine, options.rounds
         )
-        await (search.at_rates(self._given_rates()) if rates else search.from_rate(first_rate))
+        with suppress(InvalidTrial):  # The report says what went wrong.
+            await (search.at_rates(self._given_rates()) if rates else search.from_rate(first_rate))
         return make_report(search.trials, self._slo, self._engines, self._current)
 
     def _given_rates(self) -> list[float]:
         trace, recorded_rate = self._options.trace, self.workload.recorded_rate
         if trace and trace.speed and recorded_rate:
-            return [trace.speed * recorded_rate]
+            rate = trace.speed * recorded_rate
+            check_rate(f"--speed times the recorded {recorded_rate:.3g} req/s", rate)
+            return [rate]
         return sorted(set(self._options.rates))
 
     async def _first_splits(self) -> list[int]:
@@ -158,6 +174,27 @@ class _SizingRun:
         if not all(0 <= one < self._engines for one in self._options.splits):
             raise ConfigError(f"--splits must be from 0 to {self._engines - 1} prefill engines")
         return sorted(set(self._options.splits)) or first_splits(self._engines, self._current)
+
+    async def _look_for_other_clients(self) -> None:
+        if not await self._becomes(busy=True, within_s=_WATCH_S):
+            return
+        if self._options.find_split:
+            raise ConfigError(
+                "the engines are serving other clients, which --find-split would hold up by "
+                "changing roles and overloading them. Run it on a fleet without traffic."
+            )
+        self._display.say(
+            "WARNING: the engines are serving other clients. This run will slow them down, and "
+            "they will lower its results."
+        )
+
+    async def _becomes(self, busy: bool, within_s: float) -> bool:
+        deadline_s = time.monotonic() + within_s
+        while await is_busy(self._options.url, self._options.api_key, self._fleet) != busy:
+            if time.monotonic() > deadline_s:
+                return False
+            await asyncio.sleep(_POLL_S)
+        return True
 
     async def _warm_up(self) -> None:
         """With --find-split, in both directions, which shows that engines can swap roles."""
@@ -202,6 +239,8 @@ class _SizingRun:
         await self.roles.take(roles := self.roles.of_split(split))
         trial = await self._send(workload, split, rate, seed)
         await self.roles.confirm(roles)
+        if not await self._becomes(busy=False, within_s=_IDLE_S):
+            raise ConfigError("other clients have begun to use the engines, so the run ends here")
         return trial
 
     async def _send(

@@ -3,8 +3,8 @@
 Splits differ only near the rate that the best of them can just sustain. Below it several meet the
 SLO, and above it none does. So the search moves the rate there.
 
-Goodput rises with the number of prefill engines until decode is the bottleneck, and then falls. So
-in a large fleet it is enough to look between the best split and its nearest measured neighbours.
+SLO attainment rises with the number of prefill engines until decode is the bottleneck, and then
+falls. So in a large fleet it is enough to look between the best split and its nearest neighbours.
 """
 
 import math
@@ -21,6 +21,10 @@ _MAX_FALL = 6  # A trial takes so much longer, and an SLO that is missed then is
 _GRID = 5  # So many ratios are tried at first. A fleet of six engines has no more.
 _FINALISTS = 3
 _RESOLUTION = 0.1  # Two splits are told apart until neither role differs by a larger share.
+
+
+class InvalidTrial(Exception):
+    """A trial did not run as it should, so no more of them can lead to a verdict."""
 
 
 def first_splits(engines: int, current: int) -> list[int]:
@@ -113,11 +117,13 @@ class Search:
     def _ranked(self, rate: float) -> list[SplitTrial]:
         """Where no request met the SLO, the split that was done soonest is nearest to the best."""
         trials = (trial for trial in self.trials if trial.rate == rate)
-        return sorted(trials, key=lambda trial: (-trial.goodput, trial.span_s))
+        return sorted(trials, key=lambda trial: (-trial.slo_attainment, trial.span_s))
 
     async def _try(self, splits: Sequence[int], rate: float, number: int) -> None:
         for split in splits:
             self.trials.append(await self.measure(split, rate, number))
+            if self.trials[-1].problems:
+                raise InvalidTrial
 
 
 def _rounded(rate: float) -> float:
