@@ -34,7 +34,6 @@ logger = logging.getLogger(__name__)
 
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _TOTALS = ("requests", "handoffs", "overlaps", "retries", "resumes", "moves", "errors")
-_ERRORS = ("stream_cut", "stream_error", "poisonous", "engines_busy")  # With a status below 500.
 _WINDOW_S = 60
 _MAX_FAULTS = 20
 
@@ -100,7 +99,7 @@ class Telemetry:
         if record.handoff and record.overlapped:
             self.totals["overlaps"] += 1
             self._overlaps.inc()
-        if record.status >= 500 or record.error in _ERRORS:
+        if record.has_failed:
             self.totals["errors"] += 1
             self._errors.labels(record.error or "").inc()
         if record.retries:
