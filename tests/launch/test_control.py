@@ -3,6 +3,8 @@
 import os
 import time
 
+import httpx
+import msgspec
 import pytest
 from aiohttp import web
 
@@ -10,6 +12,8 @@ from kvferry.errors import ConfigError
 from kvferry.launch.control import send_order
 from kvferry.protocol import signatures
 from kvferry.router import admin
+from kvferry.router.admin.replays import RecentOrders
+from kvferry.router.api.errors import ApiError
 from kvferry.router.guards import control_token
 from kvferry.transfer.secret import load_secret
 from tests.cli.running import run
@@ -30,11 +34,15 @@ async def rig():
 
 @pytest.mark.slow
 def test_the_user_controls_a_local_up_and_nobody_else_does(up, fake_vllm, tmp_path, monkeypatch):
-    command = up(env=fake_vllm)
+    command = up("--workers", 2, env=fake_vllm)
     command.wait_serving()
     engine = command.engines()[0]["url"]
     assert run("role", engine, "decode", "--url", command.url)[0] == 0
+    undo = msgspec.json.encode({"url": engine, "draining": False})
+    signature = signatures.sign(load_secret().key, admin.PATH, undo, time.time())
+    earlier = {"Authorization": f"Bearer {signature}"}
     assert run("drain", engine, "--url", command.url)[0] == 0
+    assert httpx.post(command.url + admin.PATH, content=undo, headers=earlier).status_code == 409
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "another user"))
     code, output = run("drain", engine, "--undo", "--url", command.url)
     assert code == 1 and "does not use your key file" in output
@@ -73,3 +81,31 @@ async def test_a_released_router_gets_its_token_only_if_it_is_the_users_own(rig,
     monkeypatch.setattr("kvferry.launch.control.listener_owners", lambda _: {os.getuid(), 12345})
     with pytest.raises(ConfigError, match="no"):
         await send_order(rig.prefill.url, admin.PATH, {}, 30)
+
+
+@pytest.mark.parametrize("is_later_signed", [True, False])
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [
+        ({"url": "http://a:1", "draining": True}, {"url": "http://a:1/", "draining": False}),
+        ({"url": "http://a:1", "role": "decode"}, {"url": "http://a:1", "role": "listed"}),
+        ({"name": "a", "path": "/a"}, {"name": "a", "unload": True}),
+    ],
+)
+def test_a_repeated_order_cannot_undo_a_later_one(monkeypatch, earlier, later, is_later_signed):
+    def admit(body, signed_s):
+        orders.admit(msgspec.json.encode(body), signed_s)
+
+    orders = RecentOrders()
+    monkeypatch.setattr("time.time", lambda: 100)
+    admit(earlier, 98)
+    admit(later, 99 if is_later_signed else None)
+    # Commands that run at once may arrive in any order.
+    for harmless in (later, {"url": "http://a:1"}, {"url": "http://b:1", "draining": True}):
+        admit(harmless, 97)
+    with pytest.raises(ApiError, match="a later order"):
+        admit(earlier, 98)
+    monkeypatch.setattr("time.time", lambda: 200)  # The later order is forgotten by now.
+    with pytest.raises(ApiError, match="not signed in the last"):
+        admit(earlier, 98)
+    admit(earlier, 200)

@@ -34,7 +34,7 @@ async def _post(url: str, path: str, body: object, timeout_s: float) -> HttpResp
     secret = load_secret()
     key = token = control_token(secret.key)
     if secret.loopback_only:
-        key = signatures.sign(secret.key, path, msgspec.json.encode(body), int(time.time()))
+        key = signatures.sign(secret.key, path, msgspec.json.encode(body), time.time())
     response = await request(url, body, key=key, timeout_s=timeout_s, follow_redirects=True)
     # A router of the first release knows no signatures.
     if key != token and response.status == 401 and _is_released(response) and _is_users_own(url):

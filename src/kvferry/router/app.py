@@ -13,6 +13,7 @@ import prometheus_client
 from aiohttp import web
 
 from kvferry.router import admin, guards, limits
+from kvferry.router.admin.replays import RecentOrders
 from kvferry.router.api import routes
 from kvferry.router.api.body import Body, Payload
 from kvferry.router.api.endpoints import Api
@@ -77,6 +78,7 @@ class Router:
         self.gate = limits.Gate(self._fleet, self._check_accepting)
         pool.awaits_generating_engines = any(getattr(s, "role", "") != "capture" for s in sources)
         self._draining = False
+        self._orders = RecentOrders()
         limit_bytes = self._settings.max_body_bytes
         own = self._own_routes()
         cors = guards.Cors(self._settings, {one.path for one in own} - {"/health"})
@@ -105,8 +107,12 @@ class Router:
                     backend.start()
                 yield
 
-    async def answer(self, route: OwnRoute, body: bytes = b"") -> bytes:
+    async def answer(
+        self, route: OwnRoute, body: bytes = b"", signed_s: float | None = None
+    ) -> bytes:
         """The reply on one of the router's own routes, to a caller who has passed the guards."""
+        if route in ("control", "adapters"):
+            self._orders.admit(body, signed_s)
         if route == "metrics":
             return self._telemetry.metrics()
         if route == "history":
@@ -253,4 +259,5 @@ class Router:
         with closing(self._new_hold()) as hold:
             body = bytes(await limits.read_body(request, hold))
         guards.check_signed_body(signed, body)
-        return web.json_response(text=(await self.answer(route, body)).decode())
+        reply = await self.answer(route, body, signed.time_s if signed else None)
+        return web.json_response(text=reply.decode())

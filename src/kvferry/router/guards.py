@@ -115,9 +115,17 @@ def check_control(request: web.Request, secret: bytes | None) -> signatures.Sign
         raise ApiError(401, "invalid_secret", "This route needs the router's KVFERRY_SECRET.")
     if (signed := signatures.verify(secret, request.path, given[0])) is None:
         raise _wrong_signature("The router does not use your key file. Set its KVFERRY_SECRET.")
-    if abs(time.time() - signed.time_s) > MAX_SIGNATURE_AGE_S:
-        raise _wrong_signature(f"The order was not signed in the last {MAX_SIGNATURE_AGE_S} s.")
+    check_age(signed.time_s)
     return signed
+
+
+def is_recent(time_s: float) -> bool:
+    return abs(time.time() - time_s) <= MAX_SIGNATURE_AGE_S
+
+
+def check_age(signed_s: float) -> None:
+    if not is_recent(signed_s):
+        raise _wrong_signature(f"The order was not signed in the last {MAX_SIGNATURE_AGE_S} s.")
 
 
 def check_signed_body(signed: signatures.Signed | None, body: bytes) -> None:

@@ -101,6 +101,7 @@ class TakeMoveSlot(Call):
 class AskOwnRoute(Call):
     route: OwnRoute
     body: bytes
+    signed_s: float | None = None
 
 
 class Resize(Message):

@@ -205,7 +205,7 @@ class Session:
     async def _answer(self, call: messages.AskOwnRoute) -> None:
         if call.route in ("status", "history", "metrics"):
             await self._catch_up()
-        body = await self._router.answer(call.route, call.body)
+        body = await self._router.answer(call.route, call.body, call.signed_s)
         self._publisher.flush()
         self._send(messages.Granted(call.id, body))
 

@@ -88,8 +88,11 @@ class _WorkerRouter(Router):
         link.tenants = {tenant: number for number, tenant in enumerate(self.keys.tenants)}
         link.mirror.probers = self._engine_backends
 
-    async def answer(self, route: OwnRoute, body: bytes = b"") -> bytes:
-        answer = await self._link.call(messages.AskOwnRoute(next(self._link.ids), route, body))
+    async def answer(
+        self, route: OwnRoute, body: bytes = b"", signed_s: float | None = None
+    ) -> bytes:
+        call = messages.AskOwnRoute(next(self._link.ids), route, body, signed_s)
+        answer = await self._link.call(call)
         assert isinstance(answer, messages.Granted)
         return answer.body
 
