@@ -4,12 +4,11 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 import pytest
 
-from kvferry.launch import ENGINES, RayOptions, UpOptions
+from kvferry.launch import ENGINES, RayOptions
 from kvferry.launch.engines.base import flags_by_role
-from kvferry.launch.ray.detached import encode_for_head
+from kvferry.launch.ray.detached import decode_on_head, encode_for_head
 from tests.cli.running import options_of_up, run
 
 FLEET = """\
@@ -115,11 +114,11 @@ def test_the_router_takes_a_file_too(config, monkeypatch):
 
 
 def test_the_options_reach_a_ray_head_whole(config):
-    options = options_of_up(*config(FLEET), "--ray", "127.0.0.1:1", "--tls-cert", "cert.pem")
-    sent = encode_for_head(options)
-    got = msgspec.json.decode(sent, type=UpOptions, dec_hook=lambda _, path: Path(path))
+    words = ["--ray", "127.0.0.1:1", "--tls-cert", "cert.pem", "--queue-timeout", "inf"]
+    options = options_of_up(*config(FLEET), *words)
+    got = decode_on_head(encode_for_head(options))
     assert (got.ray.address, got.router.tls) == ("auto", (Path.cwd() / "cert.pem", None))
-    assert got.router.settings.tenants[0].key == "k"
+    assert got.router.settings == options.router.settings
     assert replace(got, ray=options.ray, router=options.router) == options
 
 

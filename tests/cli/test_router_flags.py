@@ -69,6 +69,15 @@ def test_the_engines_key_is_used_only_by_a_router_that_asks_for_a_key(words, key
     assert (settings.api_key, settings.engine_key) == keys
 
 
+@pytest.mark.parametrize("words", [[], ["--", "--api-key=e"]])
+@pytest.mark.parametrize(("own", "sent"), [("", None), ("r", "e")])
+def test_a_key_in_the_environment_does_not_open_guarded_engines(monkeypatch, words, own, sent):
+    monkeypatch.setenv("KVFERRY_API_KEY", own)
+    monkeypatch.setenv("KVFERRY_ENGINE_KEY", "for the doctor")
+    monkeypatch.setenv("VLLM_API_KEY", "overridden" if words else "e")
+    assert _with_router_settings(options_of_up(*words)).router.settings.engine_key == sent
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

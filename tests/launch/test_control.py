@@ -1,5 +1,6 @@
 """With no secret set, an order proves the user's key file without giving it away."""
 
+import io
 import os
 import time
 
@@ -10,13 +11,15 @@ from aiohttp import web
 
 from kvferry.errors import ConfigError
 from kvferry.launch.control import send_order
+from kvferry.launch.display import Display
+from kvferry.launch.up import _choose_secret
 from kvferry.protocol import signatures
 from kvferry.router import admin
 from kvferry.router.admin.replays import RecentOrders
 from kvferry.router.api.errors import ApiError
 from kvferry.router.guards import control_token
-from kvferry.transfer.secret import load_secret
-from tests.cli.running import run
+from kvferry.transfer.secret import key_file, load_secret
+from tests.cli.running import options_of_up, run
 from tests.router.stubs import Rig, answer
 
 
@@ -109,3 +112,24 @@ def test_a_repeated_order_cannot_undo_a_later_one(monkeypatch, earlier, later, i
     with pytest.raises(ApiError, match="not signed in the last"):
         admit(earlier, 98)
     admit(earlier, 200)
+
+
+def test_a_user_without_a_home_gets_a_fleet_and_a_note(monkeypatch):
+    for name in ("HOME", "XDG_CONFIG_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    options, output = options_of_up(), io.StringIO()
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert len(_choose_secret(options, Display(output))) == 64
+    assert "cannot control this fleet: cannot use the key file" in output.getvalue()
+
+
+def test_engines_read_a_binary_key_file_themselves(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    load_secret()
+    key_file().write_bytes(bytes(range(32)))
+    assert _choose_secret(options_of_up(), Display(io.StringIO())) is None
+
+
+def test_discovery_on_ray_needs_a_secret_that_other_engines_can_have():
+    with pytest.raises(ConfigError, match="set KVFERRY_SECRET"):
+        _choose_secret(options_of_up("--ray", "--discovery=127.0.0.1:0"), Display(io.StringIO()))

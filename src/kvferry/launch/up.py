@@ -43,7 +43,7 @@ def up(options: UpOptions, display: Display) -> int:
 
     Bad options raise ConfigError before any engine starts.
     """
-    secret, options = _choose_secret(options), _with_router_settings(options)
+    secret, options = _choose_secret(options, display), _with_router_settings(options)
     env = {**os.environ, **({SECRET_VARIABLE: secret} if secret else {})}
     deployment = (
         RayDeployment(options, options.ray, env) if options.ray else LocalDeployment(options, env)
@@ -62,13 +62,15 @@ def up(options: UpOptions, display: Display) -> int:
         fleet = " and ".join(f"{count} {role}" for role, count in options.counts.items() if count)
         display.say(f"Starting {fleet} engines for {options.model} on {deployment.hardware}.")
         display.say(f"Logs: {log_dir}")
+        if (key := options.router.settings.api_key) and key == env.get("KVFERRY_API_KEY"):
+            display.say("Clients must send the key that is in KVFERRY_API_KEY.")
         transport = ENGINES[options.engine].chosen_transport(options, env)
         if deployment.on_gpus and (cost := unused_rdma(*transport)):
             display.say(f"Note: {cost}. With `up`, that setting is --trusted-network.")
         return uvloop.run(_Run(options, supervisors, router, listener, display).main())
 
 
-def _choose_secret(options: UpOptions) -> str | None:
+def _choose_secret(options: UpOptions, display: Display) -> str | None:
     """None means that each process reads the user's key file, and keeps to loopback."""
     if given := os.environ.get(SECRET_VARIABLE):
         return given
@@ -76,13 +78,18 @@ def _choose_secret(options: UpOptions) -> str | None:
         if options.ray or not is_loopback(options.host):
             raise ConfigError(f"trainers on other hosts need a secret: set {SECRET_VARIABLE}")
         return None
-    # With the key file's, this user's other commands control the fleet. It stays on this host.
-    if not options.ray:
-        if options.router.heartbeats:  # Only then is the user told that other hosts need a secret.
-            return None
-        with suppress(ConfigError):  # Such as a read-only home. The fleet serves all the same.
-            return os.fsdecode(load_secret().key)
-    return secrets.token_hex(32)
+    if options.ray:  # The key file stays on this host.
+        if options.router.heartbeats and not options.router.allow_unsigned:
+            raise ConfigError(f"engines that register need the secret: set {SECRET_VARIABLE}")
+        return secrets.token_hex(32)
+    if options.router.heartbeats:  # Only then is the user told that other hosts need a secret.
+        return None
+    try:  # With the key file's, this user's other commands control the fleet.
+        key = load_secret().key
+    except ConfigError as error:  # Such as a read-only home. The fleet serves all the same.
+        display.say(f"Note: commands such as `kvferry drain` cannot control this fleet: {error}.")
+        return secrets.token_hex(32)
+    return None if b"\0" in key else os.fsdecode(key)  # No variable can hold a NUL.
 
 
 def _engine_values(options: UpOptions, flag: str) -> list[str | None]:
@@ -104,8 +111,11 @@ def _with_router_settings(options: UpOptions) -> UpOptions:
     # engine in that way, and must then guard the engine's key itself.
     if key and options.engine == "sglang" and not is_guarded:
         settings, is_guarded = replace(settings, api_key=key), True
-    if is_guarded and settings.engine_key is None:
-        settings = replace(settings, engine_key=key)
+    if options.engine == "vllm":
+        key = key or os.environ.get("VLLM_API_KEY")
+    # KVFERRY_ENGINE_KEY may be set for other commands. An open router would lend it to everyone.
+    if key:
+        settings = replace(settings, engine_key=key if is_guarded else None)
     settings = replace(settings, resume=settings.resume and options.resume)
     return replace(options, router=replace(options.router, settings=settings))
 

@@ -48,12 +48,12 @@ def key_file() -> Path:
 
 
 def _read_key_file() -> bytes:
-    path = key_file()
     try:
+        path = key_file()
         if not path.exists():
             _create(path)
         status, key = path.stat(), path.read_bytes().strip()
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # A container's user may have no home.
         raise ConfigError(f"cannot use the key file ({error}); set {VARIABLE} instead") from error
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
         raise ConfigError(f"{path} must belong to you and be closed to others (chmod 600)")

@@ -116,6 +116,7 @@ def test_a_request_has_the_engines_settings_but_not_this_hosts():
     sent |= dict.fromkeys(["NCCL_DEBUG", "UCX_MEMTYPE_CACHE", "UCX_NET_DEVICES", "HF_ENDPOINT"], "")
     kept = dict.fromkeys(["PATH", "VLLM_HOST_IP", "KVFERRY_CACHE_DIR", "HF_TOKEN_PATH"], "here")
     kept |= dict.fromkeys(["HF_HOME", "HF_HUB_CACHE", "NCCL_TOPO_FILE", "NCCL_HOSTID"], "here")
+    kept |= dict.fromkeys(["KVFERRY_API_KEY", "KVFERRY_ENGINE_KEY"], "the router's")
     options = UpOptions(prefill=2, decode=3, engine_flags=["--api-key=sesame"])
     request = resources.make_request(options, "decode", sent | kept, {"CPU": 1})
     assert request.env == sent and "sesame" not in repr(request)

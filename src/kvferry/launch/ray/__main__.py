@@ -4,17 +4,16 @@ import logging
 import sys
 from pathlib import Path
 
-import msgspec
-
 from kvferry.errors import ConfigError
-from kvferry.launch import UpOptions, up
+from kvferry.launch import up
 from kvferry.launch.display import Display
+from kvferry.launch.ray.detached import decode_on_head
 
 
 def main(path: Path) -> int:
     encoded = path.read_bytes()
     path.unlink()  # It may hold API keys.
-    options = msgspec.json.decode(encoded, type=UpOptions, dec_hook=lambda _, text: Path(text))
+    options = decode_on_head(encoded)
     logging.basicConfig(level=logging.WARNING, format="router: %(message)s")
     try:
         return up(options, Display(sys.stdout))

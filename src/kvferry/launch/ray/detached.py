@@ -146,9 +146,13 @@ class DetachedUp:
 def encode_for_head(options: UpOptions) -> bytes:
     """The actor has another working directory, and knows its cluster."""
     options = replace(options, ray=replace(options.ray or RayOptions(), address="auto"))
-    return msgspec.json.encode(
+    return msgspec.msgpack.encode(  # JSON has no infinite timeout.
         with_absolute_model(options), enc_hook=lambda path: str(Path(path).absolute())
     )
+
+
+def decode_on_head(encoded: bytes) -> UpOptions:
+    return msgspec.msgpack.decode(encoded, type=UpOptions, dec_hook=lambda _, text: Path(text))
 
 
 @contextmanager

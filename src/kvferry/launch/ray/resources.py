@@ -13,6 +13,7 @@ from kvferry.router import Role
 Bundle = dict[str, float]
 
 _FORWARDED_PREFIXES = ("KVFERRY_", "VLLM_", "SGLANG_", "NCCL_", "UCX_", "HF_", "OTEL_")
+_ROUTERS_KEYS = ("KVFERRY_API_KEY", "KVFERRY_ENGINE_KEY")  # A detached `up` has them as options.
 # This machine's paths, cores and identity. Only the Hub's `_CACHE` variables are all paths.
 _OF_THIS_HOST = re.compile(
     r".*_(HOST_IP|DIR|ROOT|PATH|THREADS_BIND)"
@@ -49,7 +50,9 @@ def forwarded(env: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in env.items()
-        if name.startswith(_FORWARDED_PREFIXES) and not _OF_THIS_HOST.fullmatch(name)
+        if name.startswith(_FORWARDED_PREFIXES)
+        and not _OF_THIS_HOST.fullmatch(name)
+        and name not in _ROUTERS_KEYS
     }
 
 
