@@ -45,6 +45,11 @@ def config(tmp_path):
     return config
 
 
+def bomb(items):
+    levels = (f"  a{n + 1}: &a{n + 1} {items.replace('*', f'*a{n} ')}" for n in range(30))
+    return "\n".join(["engine-flags:", "  a0: &a0 {x: 1}", *levels])
+
+
 def values(options, flag):
     by_role = flags_by_role(options, ENGINES[options.engine].read_flags)
     return [flags.value(flag) for flags in by_role.values()]
@@ -95,6 +100,26 @@ def test_json_anchors_and_lists_work(config):
     assert (values(options, "--tp-size"), values(options, "--seed")) == (["2", "4"], ["1", "1"])
 
 
+def test_a_mapping_that_overrides_an_anchor_can_be_used_twice(config):
+    text = "prefill-flags: &a {tp: 2}\nengine-flags: {<<: *a, tp: 4}\ndecode-flags: {seed: 1}"
+    assert values(options_of_up(*config(text)), "--tensor-parallel-size") == ["2", "4"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "text", "words"),
+    [
+        ("vllm", "{x: {eps: 1e-5, n: '1e3', k: 1_0}}", ['--x={"eps": 1e-05, "n": "1e3", "k": 10}']),
+        ("vllm", "{x: {on: no, d: 2024-01-01}}", ['--x={"on": false, "d": "2024-01-01"}']),
+        ("vllm", "{no-enforce-eager: false}", ["--enforce-eager"]),
+        ("vllm", "|\n  --a 1 \\\n  --b 2", ["--a", "1", "--b", "2"]),
+        ("vllm", "--a 1 \\\n  --b 2", ["--a", "1", "--b", "2"]),
+        ("sglang", "{allow-local-media-files: false, x: false}", ["--no-allow-local-media-files"]),
+    ],
+)
+def test_the_engines_get_what_was_meant(config, engine, text, words):
+    assert options_of_up(*config(f"engine-flags: {text}"), "--engine", engine).engine_flags == words
+
+
 def test_the_router_takes_a_file_too(config, monkeypatch):
     monkeypatch.setattr("uvloop.run", lambda serving: serving.close())
     monkeypatch.setattr("kvferry.router.server.calm_garbage_collector", lambda: None)
@@ -118,7 +143,8 @@ def test_the_options_reach_a_ray_head_whole(config):
     options = options_of_up(*config(FLEET), *words)
     got = decode_on_head(encode_for_head(options))
     assert (got.ray.address, got.router.tls) == ("auto", (Path.cwd() / "cert.pem", None))
-    assert got.router.settings == options.router.settings
+    settings = got.router.settings
+    assert (settings.tenants[0].key, settings.queue_timeout_s) == ("k", float("inf"))
     assert replace(got, ray=options.ray, router=options.router) == options
 
 
@@ -139,7 +165,14 @@ def test_the_options_reach_a_ray_head_whole(config):
         ("resume: true\nno-resume: true", "line 2: `no-resume` sets what an earlier line"),
         ("engine-flags:\n  seed: 1\n  port: 1", "line 3: `port`: --port cannot be passed"),
         ("engine-flags:\n  config: a.yaml", "--config cannot be passed"),
-        ("engine-flags: &a\n  x: *a", "line 2: `x`: "),
+        ("engine-flags: &a\n  x: *a", "contains itself"),
+        (bomb("[*,*,*,*]"), "too long once its aliases are expanded"),
+        (bomb("{<<: [*,*,*,*]}"), "too long once its aliases are expanded"),
+        ("api-key: ${sesame}", "`api-key`: variables are not expanded"),
+        ("api-key: !env sesame", "`api-key`: tags such as"),
+        ("engine-flags: {x: !!bool sesame}", "`x`: it must be true or false"),
+        ("engine-flags: {x: {a: 010}}", "`x`: quote a value such as 010"),
+        ("engine-flags: {x: {a: 1, a: 2}}", "`x`: one of its keys is given twice"),
         (
             "engine: sglang\nengine-flags: {x: true}\ndecode-flags: {x: false}",
             "cannot be turned off",

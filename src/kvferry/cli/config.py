@@ -5,7 +5,6 @@ typed, since YAML would make a number of the key 0123. No message shows a line: 
 """
 
 import difflib
-import json
 import os
 import re
 import shlex
@@ -20,6 +19,16 @@ import typer
 import yaml
 
 from kvferry.cli.router_flags import RouterFlags
+from kvferry.cli.yaml_values import (
+    BOOLEANS,
+    as_bool,
+    as_json,
+    as_text,
+    as_texts,
+    expanded_size,
+    is_empty,
+    merged_pairs,
+)
 from kvferry.errors import ConfigError
 from kvferry.launch import ENGINES
 from kvferry.launch.engines.flags import spell_flag
@@ -29,7 +38,6 @@ MAX_FILE_BYTES = 1 << 20
 FOR_ALL = "engine-flags"
 
 _SECTIONS = (FOR_ALL, *(f"{role}-flags" for role in ROLES))
-_BOOLEANS: dict[str, bool] = yaml.SafeLoader.bool_values
 _NO_BREAK_SPACE = "\xa0"  # Text that is pasted from a web page has them.
 _RETYPE = "The file has no-break spaces: replace them with ordinary ones"
 # What is left of a line after a mistake in it is cut off.
@@ -70,12 +78,12 @@ class ConfigFile:
 
     def engine_flags(self, section: str, engine: str) -> list[str]:
         """The words of one section: flags as in the engine's own file, or as on a command line."""
-        if (node := self._sections.get(section)) is None or _is_empty(node):
+        if (node := self._sections.get(section)) is None or is_empty(node):
             return []
         read, words = ENGINES[engine].read_flags, []
         if not isinstance(node, yaml.MappingNode):
             with self._at(node, section):
-                given = shlex.split(node.value) if isinstance(node.value, str) else _texts(node)
+                given = _split(node.value) if isinstance(node.value, str) else as_texts(node)
                 return read(list(map(self._anchored, given))).words()
         for_all = read([] if section == FOR_ALL else self.engine_flags(FOR_ALL, engine))
         for key, key_node, value in self._items(node):
@@ -94,6 +102,8 @@ class ConfigFile:
                 raise ConfigError(f"{self.path} is longer than {MAX_FILE_BYTES} bytes")
             if (root := yaml.compose(data, yaml.SafeLoader)) is None:
                 raise ConfigError(f"{self.path} is empty")
+            if expanded_size(root, {}) > 2 * MAX_FILE_BYTES:
+                raise ConfigError(f"{self.path} is too long once its aliases are expanded")
         except OSError as error:
             raise ConfigError(f"cannot read {self.path}: {error.strerror}") from None
         except yaml.MarkedYAMLError as error:
@@ -109,7 +119,7 @@ class ConfigFile:
         except yaml.YAMLError:
             raise ConfigError(f"{self.path} is not text in UTF-8: save it so") from None
         except RecursionError:
-            raise ConfigError(f"{self.path} is nested too deeply") from None
+            raise ConfigError(f"{self.path} is nested too deeply, or contains itself") from None
         return typing.cast(yaml.Node, root)
 
     def _items(self, node: yaml.Node) -> list[tuple[str, yaml.Node, yaml.Node]]:
@@ -124,29 +134,27 @@ class ConfigFile:
                 raise self._error(key_node, _RETYPE)
             seen.add(key)
         with self._at(node, "<<"):
-            yaml.SafeLoader("").flatten_mapping(node)
-        return list({_spelling(k): (_spelling(k), k, value) for k, value in node.value}.values())
+            pairs = merged_pairs(node)
+        return list({_spelling(k): (_spelling(k), k, value) for k, value in pairs}.values())
 
     def _default(self, context: typer.Context, param: Any, key: str, node: yaml.Node) -> object:
         kind = typing.get_type_hints(context.command.callback)[param.name]
         if kind is bool:
-            if (value := _BOOLEANS.get(_text(node).lower())) is None:
-                raise ValueError("it must be true or false")
-            return value != (f"--{key}" in param.secondary_opts)
+            return as_bool(node) != (f"--{key}" in param.secondary_opts)
         if kind == list[str] | None:
-            return _text(node).split() if isinstance(node.value, str) else _texts(node)
+            return as_text(node).split() if isinstance(node.value, str) else as_texts(node)
         if kind == Path | None:
-            return str(self._beside(_text(node)))
+            return str(self._beside(as_text(node)))
         if key == "model":
-            local = self._beside(name := _text(node))
+            local = self._beside(name := as_text(node))
             return str(local) if os.path.exists(local) or name.startswith((".", "~")) else name
-        if key == "ray" and (is_on := _BOOLEANS.get(_text(node).lower())) is not None:
+        if key == "ray" and (is_on := BOOLEANS.get(as_text(node).lower())) is not None:
             return "auto" if is_on else None
         if param.metavar == "JSON":
-            text = _json(node)
+            text = as_json(node)
         else:
             is_list = key == "layers" and isinstance(node, yaml.SequenceNode)
-            text = ",".join(_texts(node)) if is_list else _text(node)
+            text = ",".join(as_texts(node)) if is_list else as_text(node)
         parsed = context.command.make_context("", [f"--{key}={text}"]).params[param.name]
         if hasattr(RouterFlags, param.name):
             RouterFlags(**{param.name: parsed}).options()
@@ -154,9 +162,9 @@ class ConfigFile:
 
     def _engine_value(self, key: str, node: yaml.Node) -> bool | list[str]:
         if node.tag.endswith(":bool"):
-            return _BOOLEANS[_text(node).lower()]
+            return as_bool(node)
         is_list = isinstance(node, yaml.SequenceNode) and key not in RouterFlags.JSON_LISTS
-        return [self._anchored(_json(one)) for one in (node.value if is_list else [node])]
+        return [self._anchored(as_json(one)) for one in (node.value if is_list else [node])]
 
     def _beside(self, path: str) -> Path:
         return Path(os.path.abspath(self.path.parent / os.path.expanduser(path)))
@@ -189,6 +197,11 @@ class ConfigFile:
         return ConfigError(f"{self.path}, line {node.start_mark.line + 1}: {text}")
 
 
+def _split(line: str) -> list[str]:
+    """As a shell does, for which a backslash continues a line. YAML may have joined the lines."""
+    return shlex.split(re.sub(r"(?<=\s)\\\s", " ", line))
+
+
 def _spelling(key: yaml.Node) -> str:
     """vLLM takes `_` for `-`, but not among the JSON keys that follow a dot."""
     text = key.value if isinstance(key.value, str) else ""
@@ -199,35 +212,6 @@ def _spelling(key: yaml.Node) -> str:
 def _shown(key: str) -> str:
     start = _KEY.match(key)
     return key if start is None or start[0] == key else f"{start[0]}..."
-
-
-def _is_empty(node: yaml.Node) -> bool:
-    return bool(node.tag.endswith(":null"))
-
-
-def _text(node: yaml.Node) -> str:
-    if not isinstance(node, yaml.ScalarNode):
-        raise ValueError("it must be one value, not a list or a mapping")
-    if _is_empty(node):
-        raise ValueError("it has no value")
-    if node.style is None and node.end_mark.line > node.start_mark.line:
-        raise ValueError("its value runs on to the next line, which may be indented too far")
-    if "\0" in node.value:
-        raise ValueError("its value has a NUL character")
-    return str(node.value)
-
-
-def _texts(node: yaml.Node) -> list[str]:
-    if not isinstance(node, yaml.SequenceNode):
-        raise ValueError("it must be a list")
-    return [_text(one) for one in node.value]
-
-
-def _json(node: yaml.Node) -> str:
-    """A scalar stays as it is, since it may be JSON already."""
-    if isinstance(node, yaml.ScalarNode):
-        return _text(node)
-    return json.dumps(yaml.SafeLoader("").construct_document(node))
 
 
 def _take_defaults(context: typer.Context, path: Path | None) -> Path | None:

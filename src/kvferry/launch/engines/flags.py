@@ -33,10 +33,21 @@ RESERVED_FLAGS = {
     "--ssl-keyfile": _LOOPBACK_HTTP,
     "--ssl-certfile": _LOOPBACK_HTTP,
 }
-# vLLM's other switches have a form with `--no-`, which SGLang's lack.
+# vLLM's other switches have a form with `--no-`. Of SGLang's, only those below have one.
 _VLLM_ONLY_ON = (
     *("disable-log-stats", "aggregate-engine-logging", "headless", "grpc"),
     "data-parallel-multi-port-external-lb",
+)
+SGLANG_NEGATABLE = (
+    *("allow-local-media-files", "allow-private-media-hosts", "dcp-replicate-q-proj", "dllm-fdfo"),
+    *("enable-decoder-swa-bounded-replay", "enable-dsa-fused-indexer", "enable-tf32-matmul"),
+    *("enable-flashmla-prefill-token-packing", "enable-fused-qk-norm-rope", "lora-strict-loading"),
+    *("enable-megamoe-for-layernorm-sp", "enable-tp-lm-head-all-to-all", "mm-enable-dp-encoder"),
+    *(
+        "experts-shared-outer-loras",
+        "ple-offload-embedding",
+        "speculative-enable-w4a4-mxfp4-megamoe",
+    ),
 )
 _FLAG = re.compile(r"--?[A-Za-z]")  # Not a negative number.
 
@@ -129,8 +140,9 @@ def spell_flag(engine: str, key: str, value: bool | list[str]) -> list[str]:
     """The words for one key of an engine's YAML file."""
     flag = f"-{key}" if engine == "vllm" and f"-{key}" in _VLLM_ALIASES else f"--{key}"
     if value is False:
-        can_negate = engine == "vllm" and key not in _VLLM_ONLY_ON
-        return [f"--no-{key}"] if can_negate else []
+        plain = key.removeprefix("no-")
+        can_negate = plain not in _VLLM_ONLY_ON if engine == "vllm" else plain in SGLANG_NEGATABLE
+        return [f"--no-{key}" if key == plain else f"--{plain}"] if can_negate else []
     if value is True:
         return [flag]
     return [f"{flag}={value[0]}"] if len(value) == 1 else [flag, *value] if value else []
