@@ -15,9 +15,8 @@ from kvferry.launch.display import Display
 from kvferry.launch.up import _choose_secret
 from kvferry.protocol import signatures
 from kvferry.router import admin
-from kvferry.router.admin.replays import RecentOrders
 from kvferry.router.api.errors import ApiError
-from kvferry.router.guards import control_token
+from kvferry.router.guards import RecentOrders, control_token
 from kvferry.transfer.secret import key_file, load_secret
 from tests.cli.running import options_of_up, run
 from tests.router.stubs import Rig, answer

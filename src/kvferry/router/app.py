@@ -13,7 +13,6 @@ import prometheus_client
 from aiohttp import web
 
 from kvferry.router import admin, guards, limits
-from kvferry.router.admin.replays import RecentOrders
 from kvferry.router.api import routes
 from kvferry.router.api.body import Body, Payload
 from kvferry.router.api.endpoints import Api
@@ -78,7 +77,7 @@ class Router:
         self.gate = limits.Gate(self._fleet, self._check_accepting)
         pool.awaits_generating_engines = any(getattr(s, "role", "") != "capture" for s in sources)
         self._draining = False
-        self._orders = RecentOrders()
+        self._orders = guards.RecentOrders()
         limit_bytes = self._settings.max_body_bytes
         own = self._own_routes()
         cors = guards.Cors(self._settings, {one.path for one in own} - {"/health"})

@@ -3,14 +3,16 @@
 import hashlib
 import hmac
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+import msgspec
 from aiohttp import web
 
 from kvferry.protocol import signatures
 from kvferry.router.api.errors import ApiError
 from kvferry.router.settings import Settings
 from kvferry.router.tenants import Tenant
+from kvferry.utils.urls import base_url
 
 MAX_SIGNATURE_AGE_S = 30
 
@@ -18,6 +20,8 @@ _METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PUT")
 _SAFELISTED_HEADERS = ("accept", "accept-language", "content-language", "content-type")
 _PREFLIGHT_HEADERS = ("Access-Control-Request-Method", "Access-Control-Request-Headers")
 _PREFLIGHT_MAX_AGE_S = 600
+
+_Subject = tuple[str, str]  # What an order is about, such as one engine's role.
 
 
 def control_token(secret: bytes) -> str:
@@ -98,6 +102,47 @@ class Cors:
         return origin if origin in self._origins else None
 
 
+class _Change(msgspec.Struct):
+    """What the bodies of both control routes can set."""
+
+    url: str = ""
+    draining: bool | None = None
+    role: str | None = None
+    name: str | None = None
+    path: str | None = None
+
+    def values(self) -> Iterator[tuple[_Subject, object]]:
+        if self.name is not None:
+            yield ("adapter", self.name), self.path
+        for kind, value in (("drain", self.draining), ("role", self.role)):
+            if value is not None:
+                yield (kind, base_url(self.url)), value
+
+
+class RecentOrders:
+    """Keeps whoever has overheard a signed order from undoing a later one with it."""
+
+    def __init__(self) -> None:
+        self._last: dict[_Subject, tuple[float, object]] = {}
+
+    def admit(self, body: bytes, signed_s: float | None) -> None:
+        """Note an order, or raise ApiError. One that came with the secret counts from now."""
+        given_s = time.time() if signed_s is None else signed_s
+        _check_age(given_s)  # Again, since its body may have been held back.
+        try:
+            values = dict(msgspec.json.decode(body, type=_Change).values())
+        except (ValueError, RecursionError):
+            return  # Its route says what is wrong.
+        self._last = {key: last for key, last in self._last.items() if _is_recent(last[0])}
+        for subject, value in values.items():
+            last_s, last_value = self._last.get(subject, (given_s, value))
+            if signed_s is not None and last_s > given_s and last_value != value:
+                raise ApiError(409, "superseded", "The router has had a later order about this.")
+        for subject, value in values.items():
+            last_s, _ = self._last.get(subject, (given_s, value))
+            self._last[subject] = max(last_s, given_s), value
+
+
 def check_content_type(request: web.Request) -> None:
     """Any page may post a form or plain text with no preflight. Other clients send no Origin."""
     if "Origin" in request.headers and request.content_type.lower() != "application/json":
@@ -115,16 +160,16 @@ def check_control(request: web.Request, secret: bytes | None) -> signatures.Sign
         raise ApiError(401, "invalid_secret", "This route needs the router's KVFERRY_SECRET.")
     if (signed := signatures.verify(secret, request.path, given[0])) is None:
         raise _wrong_signature("The router does not use your key file. Set its KVFERRY_SECRET.")
-    check_age(signed.time_s)
+    _check_age(signed.time_s)
     return signed
 
 
-def is_recent(time_s: float) -> bool:
+def _is_recent(time_s: float) -> bool:
     return abs(time.time() - time_s) <= MAX_SIGNATURE_AGE_S
 
 
-def check_age(signed_s: float) -> None:
-    if not is_recent(signed_s):
+def _check_age(signed_s: float) -> None:
+    if not _is_recent(signed_s):
         raise _wrong_signature(f"The order was not signed in the last {MAX_SIGNATURE_AGE_S} s.")
 
 
