@@ -22,11 +22,13 @@ def test_an_adapter_is_loaded_replaced_in_its_directory_and_unloaded(
     def lora(*words):
         return run("lora", *words, "--url", fleet.routed.url)
 
-    def load_and_ask(seed):
-        """Nothing of the prompt may be cached for these weights, so all of it must move."""
+    def load(seed):
         shutil.copytree(models.lora(seed), tmp_path / "adapter", dirs_exist_ok=True)
         code, output = lora("load", "fresh", tmp_path / "adapter")
         assert code == 0 and "on 2 of 2 engines of tiny" in output
+
+    def ask():
+        """Nothing of the prompt may be cached for these weights, so all of it must move."""
         before, text = fleet.pulled_tokens, text_of(fleet.routed, "fresh")
         fleet.decode.wait_metric(PULLED, before + 299, **EXTERNAL)
         return text
@@ -36,8 +38,17 @@ def test_an_adapter_is_loaded_replaced_in_its_directory_and_unloaded(
 
     monkeypatch.setenv("KVFERRY_SECRET", SECRET["KVFERRY_SECRET"])
     base, tuned = (text_of(fleet.direct, model) for model in ("tiny", "tuned"))
-    assert len({base, tuned, load_and_ask(seed=1)}) == 3
-    assert load_and_ask(seed=0) == tuned
+    load(seed=1)
+    assert len({base, tuned, ask()}) == 3
+    # The engine has room for one adapter, so this stream would go on with the new files.
+    endless = {"model": "fresh", "prompt": "a", "max_tokens": None, "ignore_eos": True}
+    with fleet.routed.http.stream(
+        "POST", "/v1/completions", json=endless | {"stream": True}
+    ) as old:
+        next(lines := old.iter_lines())
+        load(seed=0)
+        assert any(line.startswith('data: {"error"') for line in lines)
+    assert ask() == tuned
 
     code, output = lora("load", "fresh", tmp_path / "typo")
     assert code == 1 and "Nothing has changed" in output and "typo" in output

@@ -7,6 +7,7 @@ Routers then make each engine load or unload what it says.
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 import msgspec
 
@@ -30,6 +31,7 @@ def versioned_path(order: AdapterOrder) -> str:
     return order.path + "".join("/." if bit == "1" else "/" for bit in f"{order.version:b}")
 
 
+@lru_cache(2 * MAX_ADAPTER_ORDERS)  # Each scrape of each engine has the same paths.
 def version_in(path: str) -> int:
     end = _VERSION_AT_END.search(path[-256:])
     return int("0" + (end[0] if end else "").replace("/.", "1").replace("/", "0"), 2)

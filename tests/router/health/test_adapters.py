@@ -2,25 +2,31 @@
 
 import asyncio
 import random
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 from aiohttp import web
 
-from kvferry.protocol import adapters, frames
+from kvferry.protocol import adapters, frames, journal
 from kvferry.protocol.adapters import AdapterTable, version_in, versioned_path
 from kvferry.protocol.messages import MAX_ADAPTER_ORDERS, AdapterOrder, StatusRequest
-from kvferry.router import admin
+from kvferry.router import Engine, admin
+from kvferry.router.backends.sglang.models import listed_name
+from kvferry.router.workers.messages import EngineFacts
+from kvferry.router.workers.mirror import Mirror, _facts
 from tests.cli.running import run
 from tests.router.health.cores import KEY, CoreRig
 from tests.router.health.test_orders import start_peer
-from tests.router.stubs import Stub, until
+from tests.router.request.journal.test_moves import JournalStub
+from tests.router.stubs import answer, drop, until
 
 
-class AdapterStub(Stub):
+class AdapterStub(JournalStub):
     def __init__(self, host):
         super().__init__(host)
         self.adapters, self.refusal, self.loading = {}, None, False
+        self.info = answer(200, {})
         self.may_load = asyncio.Event()
         self.may_load.set()
 
@@ -46,6 +52,13 @@ class AdapterRig(CoreRig):
 
     async def lora(self, *words, url=None):
         return await asyncio.to_thread(run, "lora", *words, "--url", url or self.url)
+
+    async def describe_all(self, **info):
+        for stub in self.prefills + self.decodes:
+            stub.info = answer(200, info)
+        for engine in self.pool.engines:
+            engine.mark_down("")  # So that it is asked again.
+        await until(lambda: len(self.pool.ready()) == 3)
 
     def having(self, name):
         return {engine.url for engine in self.pool.engines if name in engine.models}
@@ -112,6 +125,76 @@ async def test_an_engine_that_keeps_old_weights_gets_no_requests_for_them(rig, m
     assert rig.decode.adapters == rig.prefill.adapters
 
 
+@pytest.mark.parametrize("resolves", [True, False])
+async def test_old_weights_are_withheld_even_if_no_engine_has_the_new(rig, resolves):
+    await rig.describe_all(resolves_adapters=resolves)
+    await rig.lora("load", "a", "/x")
+    for stub in rig.decodes:
+        stub.refusal = "no such directory"
+    await rig.lora("load", "a", "/y")
+    assert [engine.url for engine in rig.pool.ready("a")] == [rig.prefill.url]
+    assert listed_name(rig.pool, "stub:a") == "a"  # As SGLang's clients name it.
+    await rig.prefill.stop()
+    rig.engine.models = []
+    assert (await rig.ask(model="a"))[0] == 503
+    assert (await rig.ask(model="stub"))[0] == 200
+
+
+async def test_a_load_that_hangs_stops_neither_probes_nor_the_other_models(rig, monkeypatch):
+    await rig.lora("load", "a", "/x")
+    late, probes = await rig.add_stub(), []
+    late.may_load.clear()
+    late.health = lambda request: probes.append(late.loading) or answer(200, {})(request)
+    rig.pool.sync("test", {late.url: "decode"})
+    await until(lambda: sum(probes) > 3)
+    assert len(rig.pool.ready()) == 3
+    monkeypatch.setattr("kvferry.router.health.monitor.LOAD_TIMEOUT_S", 0)
+    await until(lambda: len(rig.pool.ready()) == 4)
+    assert len(rig.pool.ready("a")) == 3
+    late.may_load.set()
+    await until(lambda: len(rig.pool.ready("a")) == 4)
+
+
+async def test_a_trial_that_ends_after_the_router_gave_up_is_not_served(rig):
+    await rig.lora("load", "a", "/x")
+
+    async def load_and_drop(request):
+        await rig.prefill.behave(request)
+        await drop(request)
+
+    rig.prefill.script.append(load_and_drop)
+    code, output = await rig.lora("load", "a", "/y")
+    assert code == 1 and "may still load it" in output
+    await until(lambda: rig.having("a") == {stub.url for stub in rig.decodes})
+    assert "a load that never completed" in (await rig.lora("list"))[1]
+    assert (await rig.lora("load", "a", "/x"))[0] == 0 and len(rig.pool.ready("a")) == 3
+
+
+@pytest.mark.parametrize("streams", [True, False])
+@pytest.mark.parametrize("is_replaced", [True, False])
+async def test_an_answer_is_resumed_only_with_the_weights_that_began_it(rig, streams, is_replaced):
+    await rig.describe_all(journal=journal.VERSION)
+    await rig.lora("load", "a", "/x")
+    reached, may_fail = asyncio.Event(), asyncio.Event()
+
+    async def fail_once(request):
+        if not reached.is_set():
+            reached.set()
+            await may_fail.wait()
+            await drop(request)
+
+    for stub in rig.decodes:
+        stub.faults[3] = fail_once
+    asked = asyncio.create_task(rig.ask(model="a", max_tokens=6, stream=streams))
+    await reached.wait()
+    await rig.lora("load", "a" if is_replaced else "b", "/y")
+    may_fail.set()
+    body = (await asked)[1]
+    assert (b"error" in body) == (streams and is_replaced) == (b"5 " not in body)
+    replayed = sum(sum(stub.replayed) for stub in rig.prefills + rig.decodes)
+    assert replayed == (0 if is_replaced else 3)
+
+
 async def test_an_order_that_cannot_work_changes_nothing(rig, monkeypatch):
     await rig.lora("load", "a", "/x")
     before = await rig.lora("list")
@@ -139,6 +222,7 @@ async def test_only_the_engines_of_its_base_model_get_an_adapter(rig):
     assert (await rig.lora("load", "a", "/x", "--model", "alias"))[0] == 0
     assert rig.having("a") == {other.url}
     assert (await rig.lora("unload", "alias", "--model", "other"))[0] == 1
+    assert "already serve" in (await rig.lora("load", "alias", "/x", "--model", "stub"))[1]
 
 
 def test_tables_end_up_equal_and_fit_in_a_frame():
@@ -166,3 +250,13 @@ def test_a_versioned_path_is_the_same_directory(tmp_path):
         path = versioned_path(AdapterOrder(version, "m", "a", str(tmp_path)))
         assert tmp_path.samefile(path) and version_in(path) == version
     assert version_in("/a.") == version_in("org/name") == version_in("/a/") == 0
+
+
+def test_workers_know_what_is_withheld_and_which_version_an_engine_has():
+    engine = Engine("http://127.0.0.1:9", "decode")
+    engine.update(adapter_versions={"a": 5, "b": None}, withheld=frozenset("c"))
+    facts = msgspec.msgpack.decode(msgspec.msgpack.encode(_facts(engine)), type=EngineFacts)
+    mirror, copy = Mirror(lambda _: None, iter(())), Engine(engine.url, "decode")
+    mirror.probers = [SimpleNamespace(kind=engine.info.kind)]
+    mirror._take_facts(copy, facts)
+    assert copy.info == engine.info

@@ -15,7 +15,7 @@ import msgspec
 from kvferry.protocol.adapters import MAX_LOADED, MAX_ORDER_BYTES, AdapterTable
 from kvferry.protocol.messages import AdapterOrder
 from kvferry.router.api.errors import ApiError, no_engine
-from kvferry.router.health.adapters import AdapterRefused
+from kvferry.router.health.adapters import AdapterRefused, AdapterUnanswered
 from kvferry.router.health.engine import Engine
 from kvferry.router.health.monitor import EngineMonitor
 
@@ -76,8 +76,9 @@ async def _give(change: AdapterChange, name: str, monitors: list[EngineMonitor])
         raise _invalid("The adapter's name and path are too long.")
     if order.path:
         _check_room(table, known)
+        _check_name(order, monitors)
         await _try_first(order, _ready(model, monitors))
-    elif known or any(name in one.listed_adapters for one in _of_model(model, monitors)):
+    elif known or any(name in one.adapters.listed for one in _of_model(model, monitors)):
         table.merge([order])
     else:
         raise ApiError(404, "unknown_adapter", "No engine has an adapter of this name.")
@@ -113,6 +114,13 @@ def _check_room(table: AdapterTable, known: AdapterOrder | None) -> None:
         raise _invalid(f"{MAX_LOADED} adapters are loaded, which is the limit. Unload one first.")
 
 
+def _check_name(order: AdapterOrder, monitors: list[EngineMonitor]) -> None:
+    """Requests under a shared name would be spread over both models."""
+    for models in (one.engine.models for one in monitors):
+        if order.name in models and models[0] != order.model:
+            raise _invalid(f"The engines of {models[0]} already serve a model of this name.")
+
+
 async def _try_first(order: AdapterOrder, ready: list[EngineMonitor]) -> None:
     if not ready:
         raise no_engine()
@@ -120,6 +128,12 @@ async def _try_first(order: AdapterOrder, ready: list[EngineMonitor]) -> None:
     for monitor in ready[:_MAX_TRIALS]:
         try:
             return await monitor.adapters.adopt(order)
+        except AdapterUnanswered as reason:  # It could stall or crash the next one too.
+            message = (
+                f"The order is not given, because {monitor.engine} failed while trying it: "
+                f"{reason}. That engine may still load it, so load or unload the adapter again."
+            )
+            raise ApiError(504, "adapter_unanswered", message) from None
         except AdapterRefused as reason:
             reasons.append(f"{monitor.engine} says: {reason}")
     raise ApiError(400, "adapter_refused", f"Nothing has changed, because {reasons[0]}")

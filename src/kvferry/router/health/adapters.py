@@ -7,7 +7,8 @@ so they need not know of each other.
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from kvferry.protocol.adapters import AdapterTable, version_in
 from kvferry.protocol.messages import MAX_DETAIL_CHARS, AdapterOrder
@@ -16,6 +17,7 @@ from kvferry.router.health.engine import Engine
 LOAD_TIMEOUT_S = 120.0
 FIRST_RETRY_S = 5.0
 _MAX_RETRY_S = 300.0
+_AHEAD = "it has the weights of a load that never completed, so load or unload the adapter again"
 
 Listed = Mapping[str, str]  # An engine's adapters, each with its path.
 
@@ -24,17 +26,22 @@ class AdapterRefused(Exception):
     """An engine did not carry out an order. The message says why."""
 
 
+class AdapterUnanswered(AdapterRefused):
+    """The order may have stalled or crashed the engine, and may yet take effect."""
+
+
 @dataclass(frozen=True)
 class _Failure:
     reason: str
     pause_s: float
     retry_at_s: float
+    was_answered: bool
 
 
 class AdapterLoader:
     """`read` fetches the engine's list. `send` gives it an order, and that name's path now.
 
-    `publish` is called when `failed_names` may have changed.
+    `publish` is called when `withheld` or `changing` may have changed.
     """
 
     def __init__(
@@ -48,7 +55,10 @@ class AdapterLoader:
         self.table = table
         self._engine, self._read, self._send, self._publish = engine, read, send, publish
         self._lock = asyncio.Lock()
-        self._tried = self._wanted  # When all orders were last tried.
+        self.listed: Listed = {}
+        self.changing: str | None = None  # The adapter that it is being given an order for.
+        self._is_in_doubt = False
+        self._tried: object = self._wanted  # When all orders were last tried.
         # Not checked again while the engine is up, since SGLang evicts and reloads by itself.
         self._done: set[AdapterOrder] = set()
         self._failures: dict[AdapterOrder, _Failure] = {}
@@ -59,24 +69,51 @@ class AdapterLoader:
         return is_behind and not self._lock.locked()
 
     @property
-    def failed_names(self) -> set[str]:
-        """What the engine lists under these is not what was ordered."""
-        return {order.name for order in self._failures}
+    def untried(self) -> set[AdapterOrder]:
+        return self._orders() - self._done - self._failures.keys()
+
+    @property
+    def withheld(self) -> frozenset[str]:
+        """Under these names the engine would answer with other weights than were ordered."""
+        ahead = filter(self._is_ahead, self.listed)
+        return frozenset((*ahead, *(order.name for order in self._failures)))
 
     def has_done(self, order: AdapterOrder) -> bool:
-        return order in self._done
+        return order in self._done and not self._is_ahead(order.name)
 
     def failure(self, order: AdapterOrder) -> str | None:
-        return failure.reason if (failure := self._failures.get(order)) else None
+        if failure := self._failures.get(order):
+            return failure.reason
+        return _AHEAD if self._is_ahead(order.name) else None
 
-    async def catch_up(self, *, anew: bool = False) -> None:
-        """Carry out the table's orders. `anew` is for an engine that may have lost its adapters."""
+    def doubt(self) -> None:
+        """The engine may have lost its adapters. Its next list will tell."""
+        self._is_in_doubt = True
+
+    def on_listed(self, listed: Listed) -> None:
+        self.listed = listed
+        if self._is_in_doubt:
+            self._is_in_doubt, self._tried = False, None
+            self._done = {order for order in self._orders() if _has(listed, order)}
+            # A restart may have cured a refusal. What stalled or crashed it keeps its pause.
+            self._failures = {
+                order: replace(one, retry_at_s=0) if one.was_answered else one
+                for order, one in self._failures.items()
+                if order not in self._done
+            }
+
+    def stop_waiting(self) -> None:
+        """Withhold what the engine has yet to load, so that it can serve its other models."""
+        for order in self.untried:
+            self._on_failure(order, AdapterRefused("it is taking long to load its adapters"))
+        self._publish()
+
+    async def catch_up(self) -> None:
+        """Carry out the table's orders."""
         async with self._lock:
-            if anew:
-                self._done.clear()
-            await self._try_orders(anew)
+            await self._try_orders()
             while self._tried != self._wanted:
-                await self._try_orders(retry_now=False)
+                await self._try_orders()
 
     async def adopt(self, order: AdapterOrder) -> None:
         """Put an order into the table only if this engine carries it out, or raise."""
@@ -84,35 +121,52 @@ class AdapterLoader:
             async with self._lock:
                 await self._carry_out(order, None)
                 self.table.merge([order])
+                self._publish()
         except AdapterRefused:
-            await self.catch_up(anew=True)  # SGLang may have lost the adapter's earlier weights.
+            self._publish()
+            self.doubt()  # SGLang may have lost the adapter's earlier weights.
+            with suppress(AdapterRefused, OSError):
+                await self._read()
+                await self.catch_up()
             raise
 
-    async def _try_orders(self, retry_now: bool) -> None:
-        wanted, orders = self._wanted, set(filter(self._applies, self.table))
+    async def _try_orders(self) -> None:
+        self._tried, orders = self._wanted, self._orders()
         self._done &= orders
-        self._failures = {order: one for order, one in self._failures.items() if order in orders}
+        # An engine that has failed an earlier order has the wrong weights until it obeys this one.
+        failed = {order.name: one for order, one in self._failures.items()}
+        self._failures = {
+            order: self._failures.get(order) or replace(failed[order.name], pause_s=0, retry_at_s=0)
+            for order in orders - self._done
+            if order.name in failed
+        }
         listed = None
         for order in sorted(orders - self._done, key=_unloads_first):
-            if retry_now or self._may_retry(order):
+            if self._may_retry(order):
                 try:
                     listed = await self._carry_out(order, listed)
                 except AdapterRefused as reason:
-                    self._on_failure(order, str(reason))
+                    self._on_failure(order, reason)
                     listed = None
                 else:
                     self._done.add(order)
                     self._failures.pop(order, None)
                 self._publish()
-        self._tried = wanted
+        if orders or failed:  # The table may have caught up with the engine.
+            self._publish()
 
     @property
     def _wanted(self) -> tuple[bytes, list[str]]:
         """It changes with the orders that apply. An engine's model may be learned late."""
         return self.table.digest, self._engine.models[:1]
 
-    def _applies(self, order: AdapterOrder) -> bool:
-        return order.model in self._engine.models[:1]
+    def _orders(self) -> set[AdapterOrder]:
+        return {order for order in self.table if order.model in self._engine.models[:1]}
+
+    def _is_ahead(self, name: str) -> bool:
+        """Its trial of an order ended after the router had given up, or had died."""
+        order = self.table.get(next(iter(self._engine.models), ""), name)
+        return order is not None and version_in(self.listed.get(name, "")) > order.version
 
     def _may_retry(self, order: AdapterOrder) -> bool:
         return order not in self._failures or time.monotonic() >= self._failures[order].retry_at_s
@@ -123,6 +177,8 @@ class AdapterLoader:
         try:
             if _has(listed := await self._read() if listed is None else listed, order):
                 return listed
+            self.changing = order.name
+            self._publish()
             try:
                 await self._send(order, listed.get(order.name))
             except AdapterRefused as reason:  # Perhaps because another router was quicker.
@@ -130,14 +186,19 @@ class AdapterLoader:
             if _has(listed := await self._read(), order):
                 return listed
         except OSError as error:
-            refusal = str(error) or "it did not answer in time"
+            raise AdapterUnanswered(str(error) or "it did not answer in time") from None
+        finally:
+            self.changing = None
         raise AdapterRefused(refusal[:MAX_DETAIL_CHARS])
 
-    def _on_failure(self, order: AdapterOrder, reason: str) -> None:
-        before = self._failures.get(order)
-        pause_s = min(2 * before.pause_s, _MAX_RETRY_S) if before else FIRST_RETRY_S
-        self._failures[order] = _Failure(reason, pause_s, time.monotonic() + pause_s)
-        if before is None:
+    def _on_failure(self, order: AdapterOrder, reason: AdapterRefused) -> None:
+        before_s = self._failures[order].pause_s if order in self._failures else 0
+        pause_s = min(2 * before_s, _MAX_RETRY_S) or FIRST_RETRY_S
+        is_answer = not isinstance(reason, AdapterUnanswered)
+        self._failures[order] = _Failure(
+            str(reason), pause_s, time.monotonic() + pause_s, is_answer
+        )
+        if not before_s:
             verb = "load" if order.path else "unload"
             self._engine.on_fault(self._engine, f"cannot {verb} adapter {order.name!r}: {reason}")
 

@@ -66,6 +66,9 @@ class EngineInfo:
     details: Any = None  # What its backend's `describe` returned.
     priority_sign: int = 1  # -1 if it serves higher values of `priority` first.
     models: list[str] = field(default_factory=list)
+    # Of the orders that loaded its adapters, or 0. None while one is being replaced.
+    adapter_versions: dict[str, int | None] = field(default_factory=dict)
+    withheld: frozenset[str] = frozenset()  # Adapters that it must not be asked for.
     metrics: EngineMetrics = field(default_factory=EngineMetrics)
     status: EngineStatus | None = None  # If it has one core, and that answers.
     layouts: tuple[bytes, ...] = ()
@@ -136,7 +139,7 @@ class Engine:
         before, self.info = self.info, replace(self.info, **info)
         if before.kind != self.info.kind and self.orders.role.version:
             self._take_role()
-        grouping = attrgetter("kind", "models", "resolves_adapters")
+        grouping = attrgetter("kind", "models", "withheld", "resolves_adapters")
         if grouping(before) != grouping(self.info):
             self.on_change()
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from kvferry.protocol.adapters import version_in
 from kvferry.protocol.messages import AdapterOrder
 from kvferry.protocol.tickets import Endpoint, Ticket
 from kvferry.router.api.errors import is_exhaustion
@@ -134,14 +135,11 @@ class EngineMonitor:
         self._probes: set[_Probe] = set()
         self._silent_s = 0.0
         self._late_answer_s = -math.inf
+        self._loading_since_s: float | None = None  # If its last probe lacked only adapters.
 
     @property
     def cores(self) -> list[CoreMonitor]:
         return [core for core, _ in self._cores.values()]
-
-    @property
-    def listed_adapters(self) -> Listed:
-        return {model.id: str(model.root) for model in self._models if model.parent}
 
     async def run(self) -> None:
         """Runs until the engine is unlisted and idle."""
@@ -219,10 +217,13 @@ class EngineMonitor:
     async def _probe(self) -> None:
         engine = self.engine
         down_count, was_ready = engine.health.down_count, engine.state == "ready"
+        loading_since_s, self._loading_since_s = self._loading_since_s, None
         path = self._prober.health_path(was_ready and any(core.answers for core in self.cores))
         if (status := await self._ask_health(path)) != 200:
             engine.mark_down(f"{path} answered {status}")
             return
+        if not was_ready and loading_since_s is None:
+            self.adapters.doubt()
         same_process = any(core.problem and core.answers for core in self.cores)
         if not (was_ready or same_process) or engine.health.drain == "draining":
             await self._scrape()  # Before it is ready: it may have come back with another model.
@@ -235,10 +236,14 @@ class EngineMonitor:
         if fault := await self._prober.find_fault(self, was_ready):
             engine.mark_dead(fault)  # A paused engine may keep its requests open.
             return
-        if not was_ready:  # So that it has its adapters before it gets a request.
-            await self.adapters.catch_up(anew=True)
-        elif self.adapters.is_due:
+        if self.adapters.is_due:
             self._tasks.create_task(self.adapters.catch_up())
+        if not was_ready and self.adapters.untried:  # It gets its adapters before any request.
+            since_s = loading_since_s or time.monotonic()
+            if time.monotonic() < since_s + LOAD_TIMEOUT_S:
+                self._loading_since_s = since_s
+                return
+            self.adapters.stop_waiting()
         # What went wrong while we waited for these answers is newer than they are.
         if not (was_ready or engine.health.down_count > down_count or self._has_core_problem()):
             engine.mark_ready()
@@ -293,13 +298,22 @@ class EngineMonitor:
 
     def _take_models(self, body: bytes) -> None:
         self._models = msgspec.json.decode(body, type=ModelList).data
+        self.adapters.on_listed({one.id: str(one.root) for one in self._models if one.parent})
         self._publish_models()
         if self.engine.state != "ready":  # Otherwise the metrics, which may know more, decide.
             self._detect("")
 
     def _publish_models(self) -> None:
-        hidden = self.adapters.failed_names & self.listed_adapters.keys()
-        self.engine.update(models=[model.id for model in self._models if model.id not in hidden])
+        listed, withheld = self.adapters.listed, self.adapters.withheld
+        hidden = withheld & listed.keys()
+        versions: dict[str, int | None] = {name: version_in(path) for name, path in listed.items()}
+        if self.adapters.changing is not None:
+            versions[self.adapters.changing] = None
+        self.engine.update(
+            models=[model.id for model in self._models if model.id not in hidden],
+            adapter_versions=versions,
+            withheld=withheld,
+        )
 
     async def _read_adapters(self) -> Listed:
         async with self._scraping:
@@ -310,7 +324,7 @@ class EngineMonitor:
                 self._take_models(body)
             except (ValueError, RecursionError) as error:
                 raise AdapterRefused(f"its /v1/models cannot be read: {error}") from None
-        return self.listed_adapters
+        return self.adapters.listed
 
     async def _send_adapter_order(self, order: AdapterOrder, current: str | None) -> None:
         patient = replace(self.client, timeout_s=LOAD_TIMEOUT_S)

@@ -114,14 +114,25 @@ class RequestState:
         self._reservations: dict[Engine, Reservation] = {}
         self._is_resuming = self._has_moved = False
         self._last_output_s: float | None = None
+        self._adapter_version: int | None = 0  # On the engine that began the answer.
 
     @property
     def is_resumable(self) -> bool:
         is_stream = isinstance(self.upstream.api, Completions) and self.body.streams
         return is_stream and self.fleet.settings.resume
 
+    def engines_with_other_weights(self) -> set[Engine]:
+        """Those that cannot continue the answer, since its adapter has been replaced."""
+        ready, version = self.fleet.scheduler.ready(self.query), self._adapter_version
+        return {one for one in ready if version is None or self._version_on(one) != version}
+
+    def _version_on(self, engine: Engine) -> int | None:
+        return engine.info.adapter_versions.get(self.query.model or "", 0)
+
     async def plan(self) -> Plan | None:
         """Plan the next attempt, and reserve its room. A stream that has begun does not queue."""
+        if self.relay is not None:
+            self.query.unsuited |= self.engines_with_other_weights()
         fleet, query = self.fleet, self.retry.next_query()
         if self.relay is not None or not query.seqs:
             return await fleet.plan_at_once(query, self._reserve)
@@ -162,6 +173,7 @@ class RequestState:
     def plan_move(self, query: Query, source: Engine) -> Engine | None:
         """Pick an engine for the running request, and reserve room on it for the next `send`."""
         scheduler = self.fleet.scheduler
+        query.unsuited |= self.engines_with_other_weights()
         if (target := scheduler.pick_move_target(query, source)) is not None:
             self._reservations |= scheduler.reserve(query, Plan(None, target))
         return target
@@ -194,6 +206,8 @@ class RequestState:
         `name` is that of its span.
         """
         self.retry.on_send(engine)
+        if self.relay is None and stage == "required":
+            self._adapter_version = self._version_on(engine)
         if reservation := self._reservations.pop(engine, None):
             reservation.on_send()
         upstream = upstream or self.upstream

@@ -79,11 +79,12 @@ class Pool:
         An engine that loads adapters on demand counts as having all those of its base model.
 
         A model that no engine is known to have may go to any, which then says so itself.
+        No engine gets a name that is withheld from it.
         """
         having = self._indexed().by_model.get(model)
-        key = model if having else None, roles, kind  # A client's names must not fill the table.
+        key = None if having is None else model, roles, kind  # A client's names must not fill it.
         if (group := self._groups.get(key)) is None:
-            engines = () if self.closed else having or self.engines
+            engines = () if self.closed else self.engines if having is None else having
             listed = [e for e in engines if e.listed and (kind is None or e.kind == kind)]
             served = {engine.role for engine in listed if engine.health.takes_requests}
             group = self._groups[key] = Group(
@@ -107,6 +108,11 @@ class Pool:
     @property
     def models(self) -> Collection[str | None]:
         return self._indexed().by_model
+
+    @property
+    def withheld(self) -> Collection[str]:
+        """The adapters of which some engine has the wrong weights, or none."""
+        return self._indexed().withheld
 
     @property
     def only_captures(self) -> bool:
@@ -145,11 +151,15 @@ def _is_needed(engine: Engine, served: set[Role]) -> bool:
 class _Index:
     def __init__(self, engines: list[Engine]) -> None:
         self.roles = {engine.role for engine in engines}
-        self.by_model: dict[str | None, list[Engine]] = {}
+        self.withheld = {name for engine in engines for name in engine.info.withheld}
+        self.by_model: dict[str | None, list[Engine]] = {name: [] for name in self.withheld}
         by_base: dict[str | None, set[str]] = {}
         for engine in engines:
-            by_base.setdefault(_base_model(engine), set()).update(engine.models)
+            by_base.setdefault(_base_model(engine), set()).update(
+                engine.models, engine.info.withheld
+            )
         for engine in engines:
             resolves = engine.info.resolves_adapters
-            for model in by_base[_base_model(engine)] if resolves else set(engine.models):
+            models = by_base[_base_model(engine)] if resolves else set(engine.models)
+            for model in models - engine.info.withheld:
                 self.by_model.setdefault(model, []).append(engine)

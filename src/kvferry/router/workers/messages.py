@@ -269,6 +269,8 @@ class EngineFacts(msgspec.Struct, array_like=True):
     status_ports: set[Endpoint]
     layouts: tuple[bytes, ...]
     store_answers: bool
+    adapter_versions: dict[str, int | None]
+    withheld: frozenset[str]
 
 
 class EngineState(Message):

@@ -113,6 +113,8 @@ def _facts(engine: Engine) -> EngineFacts:
         info.metrics.status_ports,
         info.layouts,
         info.store_answers,
+        info.adapter_versions,
+        info.withheld,
     )
 
 
@@ -247,6 +249,8 @@ class Mirror:
             metrics=EngineMetrics(status_ports=facts.status_ports),
             layouts=facts.layouts,
             store_answers=facts.store_answers,
+            adapter_versions=facts.adapter_versions,
+            withheld=facts.withheld,
         )
 
 

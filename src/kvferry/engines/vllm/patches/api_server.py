@@ -4,6 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
+from os.path import realpath
 from typing import Any
 
 from vllm import envs
@@ -69,12 +70,21 @@ def resolves_adapters(state: Any) -> bool:
 
 
 async def load_adapter(models: Any, name: str, path: str) -> None:
-    """Under a new number, so that requests which run with the name's earlier weights keep them."""
+    """Under a new number, so that requests which run with the name's earlier weights keep them.
+
+    Those that cannot are aborted, with no await in between, so none of their output mixes the two.
+    """
     from vllm.lora.request import LoRARequest
 
     request = LoRARequest(lora_name=name, lora_int_id=models.lora_id_counter.inc(1), lora_path=path)
-    await models.engine_client.add_lora(request)
+    await (engine := models.engine_client).add_lora(request)
     models.lora_requests[name] = request
+    # With no spare room the old weights may be evicted, and then be read again from the new files.
+    if (config := engine.vllm_config.lora_config).max_cpu_loras <= config.max_loras:
+        states = engine.output_processor.request_states
+        paths = {id: one.lora_request.path for id, one in states.items() if one.lora_name == name}
+        overwritten = {one for one in set(paths.values()) if realpath(one) == realpath(path)}
+        await engine.abort([id for id in paths if paths[id] in overwritten], internal=True)
 
 
 def count_api_servers(config: VllmConfig) -> int:

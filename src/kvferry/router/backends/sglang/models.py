@@ -15,7 +15,8 @@ def listed_name(pool: Pool, model: str | None) -> str | None:
     # An engine may also load one that it does not list, if it has evicted it.
     having = pool.ready(adapter) if adapter in pool.models else ()
     can_serve = {engine.role for engine in having} >= {"prefill", "decode"}
-    return adapter if can_serve and all(base in engine.models for engine in having) else base
+    needs_them = can_serve or adapter in pool.withheld
+    return adapter if needs_them and all(base in engine.models for engine in having) else base
 
 
 def check_model(pool: Pool, model: str | None) -> None:

@@ -75,6 +75,8 @@ class VllmRunner(AttemptRunner):
     async def next_body(self) -> Body:
         request = self.request
         self._turn.rule_out_engines()
+        if self._journal and self._journal.can_resume() and request.engines_with_other_weights():
+            self._journal.change_strategy()  # If the client has nothing yet, it starts again.
         if self._journal is not None and self._journal.can_resume():
             query, ready = request.query, request.fleet.scheduler.ready(request.query)
             query.unsuited.update(one for one in ready if not one.info.keeps_journals)
