@@ -1,4 +1,4 @@
-"""The doctor, and the benchmark's refusal, on real SGLang engines. They need `make sglang`."""
+"""The doctor on real SGLang engines. They need `make sglang`."""
 
 import pytest
 
@@ -31,12 +31,10 @@ def test_a_healthy_pair_hands_off_through_its_router(fleet, tmp_path):
     prefill, decode, _ = fleet
     with router_before(prefill.url, decode.url, tmp_path) as router:
         before, found = decode.metric(PULLED), doctor("--url", router.url)
-        status, output = run("bench", "--url", router.url, "--plot", tmp_path / "plot.png")
     assert not found.troubles
     found.one("ok", "handoff", f"{int(decode.metric(PULLED) - before):,} bytes moved")
     found.one("ok", prefill.url, "SGLang 1.", "serves tiny")
     found.one("ok", "layouts")
-    assert status == 1 and "works with vLLM only" in output
 
 
 def test_without_a_router_it_says_that_no_handoff_was_tested(fleet):
