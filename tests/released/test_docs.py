@@ -14,15 +14,15 @@ from tests.released.surface import commands
 ROOT = Path(__file__).parents[2]
 COMMANDS = commands()
 PAGES = {
-    "up": ["quickstart", "deployment", "router", "operating"],
-    "router": ["router", "operating"],
+    "up": ["up", "deployment", "router"],
+    "router": ["router"],
     "logs": ["deployment"],
     "down": ["deployment"],
-    "lora": ["operating"],
-    "status": ["operating"],
+    "lora": ["lora"],
+    "status": ["monitoring"],
     "drain": ["operating"],
     "role": ["operating"],
-    "doctor": ["operating"],
+    "doctor": ["doctor"],
     "bench": ["fault-tolerance", "performance", "sizing"],
     "capture": ["hidden-states"],
 }
