@@ -29,7 +29,7 @@ def bench(
     search: SplitFlags,
     injection: ChaosFlags,
 ) -> None:
-    """Benchmark a running fleet, find its best split, or run a chaos test.
+    """Benchmark a fleet, find its best split, or run a chaos test.
 
     With --url it measures TTFT, ITL and goodput on a running fleet: through the router
     (disaggregated), and straight to the same engines (aggregated). SGLang engines cannot serve

@@ -120,7 +120,7 @@ class SplitFlags:
         bool,
         Option(
             "--find-split",
-            help="--url: relabel the engines to find the best ratio of prefill to decode.",
+            help="--url: change the engines' roles to find the best ratio of prefill to decode.",
         ),
     ] = False
     splits: Annotated[

@@ -41,9 +41,9 @@ def drain(
 ) -> None:
     """Take an engine out of service without failing a request.
 
-    The routers send it no new requests. This waits until it has no requests from any router,
-    holds no KV cache for other engines, and has had its stored responses copied to another engine.
-    It can then be stopped.
+    The routers send it no new requests, and move its running ones to other engines if they can.
+    This waits until it has no requests from any router, holds no KV cache for other engines, and
+    has had its stored responses copied to another engine. It can then be stopped.
     """
     move = {"move": False} if no_move else {}  # A router of the first release refuses the field.
     _order(routers, {"url": engine, "draining": not undo, **move})

@@ -46,7 +46,7 @@ class _Reply(msgspec.Struct):
 @lora.command()
 def load(
     name: Name,
-    path: Annotated[str, typer.Argument(help="Its directory, which every engine must see there.")],
+    path: Annotated[str, typer.Argument(help="Its directory, at the same path on every engine.")],
     model: Model = None,
     url: RouterUrl = ROUTER_URL,
 ) -> None:

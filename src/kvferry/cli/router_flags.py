@@ -36,8 +36,7 @@ class RouterFlags:
             "--router-workers",
             min=1,
             max=MAX_WORKERS,
-            help="Serve clients in this many processes, to use more cores. Limits hold for their "
-            "sum.",
+            help="Serve clients in this many processes, to use more cores. They share the limits.",
         ),
     ] = 1
     discovery: Annotated[
@@ -81,11 +80,11 @@ class RouterFlags:
     ] = None
     tls_cert: Annotated[Path | None, Option(help="Serve HTTPS with this PEM chain.")] = None
     tls_key: Annotated[Path | None, Option(help="The private key, if not in --tls-cert.")] = None
-    allowed_origins: Annotated[str, _json_list("The origins whose pages may call it")] = "[]"
-    allowed_methods: Annotated[str, _json_list("The methods that they may use")] = '["*"]'
-    allowed_headers: Annotated[str, _json_list("The headers that they may send")] = '["*"]'
+    allowed_origins: Annotated[str, _json_list("CORS: the origins that may call")] = "[]"
+    allowed_methods: Annotated[str, _json_list("CORS: the allowed methods")] = '["*"]'
+    allowed_headers: Annotated[str, _json_list("CORS: the allowed headers")] = '["*"]'
     allow_credentials: Annotated[
-        bool, Option(help="Let them send cookies and other credentials.")
+        bool, Option(help="CORS: allow cookies and other credentials.")
     ] = Settings.allow_credentials
 
     max_body_bytes: Annotated[int, Option(min=1, help="Larger request bodies get HTTP 413.")] = (
@@ -101,14 +100,14 @@ class RouterFlags:
         int, Option(min=0, help="How many requests may wait for an engine with room.")
     ] = Settings.max_queued
     queue_timeout: Annotated[
-        float, Option(min=0, help="Seconds that a request may wait so, before it gets HTTP 503.")
+        float, Option(min=0, help="Seconds that a request may be queued before it gets HTTP 503.")
     ] = Settings.queue_timeout_s
     sse_keep_alive_interval: Annotated[
         float,
         Option(
             min=0,
-            help="Seconds after which an idle stream gets a comment, also while it is queued or "
-            "prefilled. 0 sends none.",
+            help="Seconds after which an idle stream gets a keep-alive comment, also while it is "
+            "queued or prefilled. 0 sends none.",
         ),
     ] = Settings.sse_keep_alive_interval_s
 

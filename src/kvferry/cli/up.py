@@ -89,14 +89,14 @@ TrustedNetwork = Annotated[
 ]
 LogDir = Annotated[
     Path | None,
-    typer.Option(help="Where the engines' logs go.  [default: a new temporary directory]"),
+    typer.Option(help="Where the logs go.  [default: a new temporary directory]"),
 ]
 Demo = Annotated[
     bool, typer.Option("--demo", help="Show a chat's KV cache transfer and prefix reuse.")
 ]
 Ray = Annotated[
     str | None,
-    typer.Option(metavar="[HOST:PORT]", help="Run the engines on this node's Ray cluster."),
+    typer.Option(metavar="[HOST:PORT]", help="Run the engines on a Ray cluster."),
 ]
 RayBundle = Annotated[
     str | None,

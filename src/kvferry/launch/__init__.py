@@ -7,7 +7,7 @@ supervisor  restarts one engine when it exits, and finds the cause in its log
 process     starts an engine on this host, under `reaper`; `ray/` does so on a Ray cluster
 control     sends an order, such as a drain, to a running router
 display     output to the terminal
-demo        sends one request and shows its handoff
+demo        streams a short chat, and shows its handoff and the prefix that was reused
 """
 
 from kvferry.launch.engines import ENGINES

@@ -2,7 +2,7 @@
 
 SGLang's engines cannot serve alone, so of them only the disaggregated mode is measured.
 
-options   the options, which `sizing` shares, as it does the next four modules
+options   the options. `sizing` uses this module and the next four too
 fleet     finds the router's engines, and reads from their metrics what they have pulled
 workload  what a trial sends: random prompts, or a stretch of a trace
 load      sends requests at their arrival times, and times each token

@@ -5,7 +5,7 @@ request to one engine, so that is aggregated serving with the same routing. With
 the one split that is measured is the fleet's own.
 
 run     the steps of a run: the checks, a warm-up, the search, the roles put back, the files
-roles   relabels engines through the router, and puts their roles back
+roles   changes the engines' roles through the router, and puts them back
 search  which split to try next, and at which rate. No I/O
 report  a trial's figures and problems, the recommendation, and their table. No I/O
 plot    draws the report

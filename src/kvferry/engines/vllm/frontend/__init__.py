@@ -1,1 +1,1 @@
-"""What runs in vLLM's API server: the journals of requests, and the store of responses."""
+"""What runs in vLLM's API server: requests' journals, stored responses, and adapter loads."""
