@@ -46,7 +46,7 @@ OURS, NIXL = "KVFerryConnector", "NixlConnector"
 CONTENDERS = {
     "kvferry": (OURS, lambda fleet, _: routers.kvferry(fleet, secret=os.environ["KVFERRY_SECRET"])),
     "smg-nixl": (NIXL, routers.smg),
-    "smg-undivided": (OURS, routers.smg_undivided),
+    "smg-aggregated": (OURS, routers.smg_aggregated),
 }
 
 
@@ -151,7 +151,7 @@ def _measure(name, fleet, smg, prompts, warm_up):
         ttfts_s = uvloop.run(replay(router.url, prompts))
         run = {key: value - cpu[key] for key, value in cpu_seconds().items()}
         run |= {key: value - before[key] for key, value in fleet.counters().items()}
-    assert bool(run["moved_bytes"]) != name.endswith("undivided"), f"{name}: {run['moved_bytes']}"
+    assert bool(run["moved_bytes"]) != name.endswith("aggregated"), f"{name}: {run['moved_bytes']}"
     return run | {"ttfts_s": ttfts_s}
 
 

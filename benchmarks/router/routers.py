@@ -70,7 +70,7 @@ def smg(fleet, folder):
         yield router
 
 
-def smg_undivided(fleet, folder):
+def smg_aggregated(fleet, folder):
     """Every engine serves whole requests."""
     words = ["smg.launch_router", "--disable-tokenizer-autoload", "--policy", "cache_aware"]
     words += ["--prometheus-host", _HOST, "--prometheus-port", str(_free_port())]
