@@ -74,7 +74,7 @@ def test_streams_go_on_when_decode_is_killed_or_frozen(start, tmp_path):
         assert interrupted(router, CHAT, body, freeze) == gist_of(plain.post(CHAT, body))
 
         # With one candidate it is sampled in name only, so that its continuation can be checked.
-        body |= {"temperature": 1, "top_k": 1}
+        body |= {"temperature": 1, "top_p": 1e-6}
         assert interrupted(router, CHAT, body, kill) == gist_of(plain.post(CHAT, body))
         assert (router.status()["resumes"], router.status()["errors"]) == (3, 0)
 

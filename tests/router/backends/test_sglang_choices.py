@@ -104,9 +104,11 @@ async def test_a_hang_up_closes_every_choice(sglang):
         (COMPLETIONS, {}, "a", 5, "prompt"),
         (COMPLETIONS, {"repetition_penalty": 1.1}, "a", 5, None),
         (CHAT, HELLO | {"temperature": 0}, "<hello>", 7, None),
-        (CHAT, HELLO, "<hello>", 4, "input_ids"),
+        (CHAT, HELLO | {"temperature": 1, "top_k": 1}, "<hello>", 3, None),
+        (CHAT, HELLO | {"seed": 0}, "<hello>", 3, None),
+        (CHAT, HELLO | {"temperature": 0.5}, "<hello>", 4, "input_ids"),
     ],
-    ids=["completion", "penalty", "greedy chat", "sampled chat"],
+    ids=["completion", "penalty", "greedy chat", "top-1 chat", "seeded chat", "sampled chat"],
 )
 async def test_a_stream_is_resumed_wherever_it_is_cut(
     sglang, path, fields, prompt, events, continues_by

@@ -44,6 +44,15 @@ def _is_plain(body: Body, is_chat: bool) -> bool:
     return not penalizes and bodies.is_plain(body.without(*_ALSO_STATELESS), is_chat)
 
 
+def _may_repeat_itself(body: Body) -> bool:
+    """Whether it is greedy or seeded."""
+    return (
+        body.integer("temperature") == 0
+        or body.integer("top_k") == 1
+        or body.raw("seed") != b"null"
+    )
+
+
 class CompletionsResumer(Resumer):
     """Resumes /v1/completions, whose stream has token ids."""
 
@@ -85,7 +94,7 @@ class ChatResumer(Resumer):
         super().__init__(body, True, {})
         self._tokenize = tokenize
         # A replay that holds is exact, where new tokens for the same text may lead elsewhere.
-        self._replays_first = body.raw("temperature") in (b"0", b"0.0")
+        self._replays_first = _may_repeat_itself(body)
 
     def change_strategy(self) -> bool:
         if self._replays_first:
