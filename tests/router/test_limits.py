@@ -1,6 +1,7 @@
 """The router's limits on body bytes and descriptors."""
 
 import asyncio
+import gc
 import gzip
 import io
 import json
@@ -90,6 +91,9 @@ async def test_with_few_descriptors_every_client_gets_an_answer(rig):
     prefill, decode = await rig.add_stub(), await rig.add_stub()
     decode.behave = stream(TOKEN, wait_for(finish := asyncio.Event()), END)
     _, http = await start_with_descriptors(rig, 128, prefill, decode)
+    # In a process with vLLM, a collection can take as long as a new connection may be idle.
+    gc.disable()
+    rig.callback(gc.enable)
 
     async def ask():
         async with http.post(COMPLETIONS, json={"prompt": "a", "stream": True}) as reply:

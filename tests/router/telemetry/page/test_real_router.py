@@ -67,7 +67,7 @@ async def test_the_json_has_the_documented_fields(rig, capsys):
     minute = shown.pop("last_minute")
     assert shown.keys() == served.keys() and shown["pulls"] == {"ok": 4, "checksum": 1}
     assert (minute["requests"], minute["ttft_ms"]["count"], minute["cached_tokens"]) == (2, 2, 300)
-    manual = page("operating").partition("## Metrics")[0]
+    manual = page("monitoring").partition("## Metrics")[0]
     names = *shown, *shown["engines"][0], *minute, *minute["ttft_ms"]
     assert [name for name in names if f"`{name}`" not in manual] == []
 
