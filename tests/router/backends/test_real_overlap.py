@@ -105,5 +105,6 @@ def test_a_refusal_is_one_engines(cut, eager, fields, stream):
 def test_a_stream_that_is_cut_goes_on_as_one_engines(cut, case):
     resumes = cut.total("resumes")
     with overlapping(cut, 1):
-        compare_cut(cut, case, 3, salt="overlapped")
+        # A tool call's first token gives the client nothing, so a cut there would be a retry.
+        compare_cut(cut, case, 4 if case == "chat tool call" else 3, salt="overlapped")
     assert cut.total("resumes") == resumes + 1
