@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import anthropic
+import h11
 import openai
 import pytest
 
@@ -132,9 +133,15 @@ async def test_an_odd_request_gets_what_one_engine_gives(fleet, seeds):
     before, pulled, found, answers = counts(), fleet.pulled_tokens, [], 0
     for seed in seeds:
         data = odd_request(random.Random(seed))
-        ours, theirs = await asyncio.gather(
-            exchange(fleet.routed.url, data), exchange(fleet.direct.url, data)
-        )
+        try:
+            theirs = await exchange(fleet.direct.url, data)
+        except h11.RemoteProtocolError:
+            # vLLM breaks off a response's stream that must repeat half a character.
+            assert b"/responses" in data.replace(b"%65", b"e") and counts() == before
+            assert (await exchange(fleet.routed.url, data)).status == 502
+            before = counts()
+            continue
+        ours = await exchange(fleet.routed.url, data)
         answers += theirs.status == 200
         found += [f"seed {seed}: {one}" for one in differences(outcome(ours), outcome(theirs))]
     assert not found, "\n".join(found)
