@@ -19,6 +19,8 @@ from kvferry.transfer.secret import VARIABLE, Secret, load_secret
 
 _TICK_S = 0.25
 _AT_ONCE = 8
+# A busy loop has few turns a second, and must still hear every engine before its time is up.
+_TURNS_FOR_ALL = 8
 _GATHER_S = 0.01  # Waking for each heartbeat of a large fleet costs more than reading it.
 _COMPLAIN_EVERY_S = 60.0
 _OPTIONS = {
@@ -57,7 +59,7 @@ class Heartbeats:
         declared: dict[str, Role] = {}
         try:
             while True:
-                await self._listen(_TICK_S)
+                await self._listen(_TICK_S, max(_AT_ONCE, len(declared) // _TURNS_FOR_ALL))
                 self._roster.tick(time.monotonic())
                 if (members := self._roster.members()) != declared:
                     pool.sync("heartbeats", members)
@@ -69,13 +71,13 @@ class Heartbeats:
         self._socket.close()
         self._socket.context.term()
 
-    async def _listen(self, period_s: float) -> None:
+    async def _listen(self, period_s: float, at_once: int) -> None:
         until_s = time.monotonic() + period_s
         while (left_s := until_s - time.monotonic()) > 0:
             if await self._socket.poll(math.ceil(left_s * 1000)):
                 # Few at a time, since a busy socket never yields and requests share this loop.
                 with suppress(zmq.Again):
-                    for _ in range(_AT_ONCE):
+                    for _ in range(at_once):
                         await self._take_message()
                     await asyncio.sleep(0)
                     continue
