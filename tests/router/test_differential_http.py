@@ -1,6 +1,5 @@
 """Odd but legal requests, as bytes, to the router and to one plain engine."""
 
-import asyncio
 import json
 import random
 from contextlib import ExitStack
