@@ -25,5 +25,5 @@ def test_two_ranks_with_evaluation(capture, arguments, tmp_path):  # noqa: F811
     ended = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     assert "step 4" in ended.stdout and "eval/" in ended.stdout
-    # Each rank checks the engine, trains on one sample in each epoch, and evaluates one.
-    capture.engine.wait_metric("kvferry_offers_total", pulled + 2 * (1 + 4 + 1), outcome="pulled")
+    # Each rank checks the layers and the norm, trains on one sample an epoch, and evaluates one.
+    capture.engine.wait_metric("kvferry_offers_total", pulled + 2 * (2 + 4 + 1), outcome="pulled")
