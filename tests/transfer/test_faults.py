@@ -1,9 +1,12 @@
 """Spoiled streams, stalls, aborts and dead peers: never a wrong success, never a late write."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
+import socket
+import struct
 import threading
 from pathlib import Path
 
@@ -11,6 +14,7 @@ import psutil
 import pytest
 
 import kvferry
+from kvferry.protocol.messages import Cancel
 from kvferry.transfer import peer_workers
 from tests.support.waiting import wait_until
 from tests.transfer.ends import BINDING, BLOCK_BYTES, SECRET, WAIT_S, Ends, Proxy, cache, failure
@@ -195,13 +199,36 @@ def test_a_frozen_reader_costs_the_sender_only_a_lease(ends):
         assert offer.released.result(WAIT_S) == "expired"
 
 
+def drop_incoming_packets(sock):
+    attach_filter, return_nothing = 26, ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
+    program = struct.pack("HP", 1, ctypes.addressof(return_nothing))
+    sock.setsockopt(socket.SOL_SOCKET, attach_filter, program)
+
+
+def test_a_pull_does_not_wait_behind_a_notice_that_a_partition_took(tcp):
+    sender, receiver = tcp.sender(), tcp.receiver()
+    first = sender.offer([1], binding=BINDING)
+    receiver.pull(first.ticket, [1], binding=BINDING).result(WAIT_S)
+    (peer,) = receiver._workers._peers.values()
+    wait_until(lambda: peer.idle, "an idle connection")
+    kept = peer.idle[0].connection.channel
+    drop_incoming_packets(kept.socket)
+    kept.send(Cancel(kvferry.new_id()))
+    wait_until(kept.is_backing_off, "retransmissions")
+    second = sender.offer([2], binding=BINDING)
+    receiver.pull(second.ticket, [2], binding=BINDING).result(WAIT_S)
+    tcp.assert_moved([1, 2], [1, 2])
+
+
 def held_by_this_process():
     threads = [t for t in threading.enumerate() if t.name.startswith("kvferry")]
     rings = Path("/proc/self/maps").read_text().count("/dev/shm/kvferry-")
     return len(threads), psutil.Process().num_fds(), rings
 
 
-@pytest.mark.parametrize("count", [500, pytest.param(100_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "count", [500, pytest.param(100_000, marks=[pytest.mark.long, pytest.mark.timeout(1200)])]
+)
 def test_handoffs_leave_nothing_behind_and_an_idle_peer_is_forgotten(ends, monkeypatch, count):
     monkeypatch.setattr(peer_workers, "IDLE_S", 0.2)
     sender, receiver = ends.sender(), ends.receiver()

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.isolation import run_isolated
 
+# Mooncake's run is mostly idle: each of its hundreds of engines takes a second to close.
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 LIBRARY = [

@@ -64,6 +64,13 @@ class Channel:
     def has_hung_up(self) -> bool:
         return bool(self._hang_ups.poll(0))
 
+    def is_backing_off(self) -> bool:
+        """Whether TCP has sent bytes again in vain. New ones would wait for its next try."""
+        _state, _congestion, retransmits = self.socket.getsockopt(
+            socket.IPPROTO_TCP, socket.TCP_INFO, 3
+        )
+        return retransmits >= 2
+
     def receive(self, on_wait: Callable[[], None] | None = None) -> Message:
         while True:
             if self._deadline_s is not None:

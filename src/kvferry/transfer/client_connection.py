@@ -56,11 +56,17 @@ class ClientConnection:
 
     @property
     def is_open(self) -> bool:
-        """Also false if a transport was suspended or restored since this one chose its own."""
-        transports = self._transports
-        if transports is not None and transports.order(self.sender) != self._transport_order:
+        """Also false if a new connection would serve the next read better.
+
+        A transport may have been suspended or restored since this one chose its own. Or a partition
+        took its last notice, and TCP may then wait as long again as the partition has lasted.
+        """
+        if (channel := self.channel) is None or channel.has_hung_up():
             return False
-        return self.channel is not None and not self.channel.has_hung_up()
+        if (transports := self._transports) is None:
+            return True
+        is_current = transports.order(self.sender) == self._transport_order
+        return is_current and not channel.is_backing_off()
 
     def open(self) -> None:
         if self.is_open:
