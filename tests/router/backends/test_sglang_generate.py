@@ -132,6 +132,22 @@ async def test_an_adapter_must_be_in_lora_path(sglang):
     assert await generate(sglang, model="stub", lora_path="tuned")
 
 
+@pytest.mark.parametrize("base", ["stub", "s3://bucket/stub"])
+async def test_however_an_adapter_is_named_it_is_served_only_where_it_is_listed(sglang, base):
+    await sglang.start(decode=2)
+    lacking, having = sglang.decodes
+    lacking.models, sglang.prefill.models, having.models = [base], [base, "a"], [base, "a"]
+    await until(lambda: len(sglang.pool.ready("a")) == 2 and len(sglang.pool.ready(base)) == 3)
+    await until(lambda: {engine.models[0] for engine in sglang.pool.engines} == {base})
+    names = [{"model": f"{base}:a"}, {"model": "any: a"}, {"model": f"{base}:a", "lora_path": "b"}]
+    names += [{"model": model, "lora_path": "a"} for model in (base, "any", None)]
+    names.append({"model": base, "prompt": ["x", "y"], "lora_path": ["a", "a"]})
+    for number, fields in enumerate(names * 2):
+        assert (await sglang.ask(COMPLETIONS, **{"prompt": str(number)} | fields))[0] == 200
+        assert await generate(sglang, model=None, text=str(number), lora_path="a")
+    assert not lacking.bodies
+
+
 async def test_messages_go_only_to_engines_that_report_an_abort(sglang):
     async def downgrade(stub):
         stub.metrics = stub.metrics.replace(CURRENT_BACKEND, "")

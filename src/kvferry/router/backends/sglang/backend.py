@@ -68,7 +68,7 @@ class SglangBackend(EngineBackend):
         return isinstance(request.body.api, Generate) or super().accepts(request)
 
     def model_of(self, body: Body) -> str | None:
-        return listed_name(self.fleet.pool, super().model_of(body))
+        return listed_name(self.fleet.pool, super().model_of(body), _lora_path(body))
 
     def priority_sign(self, details: ServerInfo) -> int:
         return 1 if details.schedule_low_priority_values_first else -1
@@ -126,11 +126,16 @@ class SglangBackend(EngineBackend):
         if body.model is None and len(base_models(engines)) > 1:
             raise ApiError(400, "invalid_body", "There are several models, so name one in `model`.")
         adapter = named_adapter(engines, body.model)
-        if adapter and adapter not in sse.decoded_whole(body.raw("lora_path"), str):
+        if adapter and adapter != _lora_path(body):
             message = "/generate would ignore the adapter in `model`, so name it in `lora_path`."
             raise ApiError(400, "invalid_body", message)
         if not self.can_serve(self.model_of(body)):
             raise no_engine()
+
+
+def _lora_path(body: Body) -> str:
+    """A batch's list is split before its prompts are routed."""
+    return next(sse.decoded_whole(body.raw("lora_path"), str), "") if body.has("lora_path") else ""
 
 
 def _serves_messages(engine: Engine) -> bool:

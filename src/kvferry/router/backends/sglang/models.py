@@ -7,16 +7,29 @@ from kvferry.router.health.engine import Engine
 from kvferry.router.scheduling.pool import Pool
 
 
-def listed_name(pool: Pool, model: str | None) -> str | None:
-    """SGLang names an adapter as `base:adapter`."""
-    base, _, adapter = (model or "").partition(":")
-    if model in pool.models or base not in pool.models:
-        return model
+def listed_name(pool: Pool, model: str | None, lora_path: str = "") -> str | None:
+    """SGLang takes an adapter from a model's name, `base:adapter`, or else from `lora_path`."""
+    base, adapter = _split_name(pool, model)
+    if not (adapter := adapter or lora_path):
+        return base if base in pool.models else model
+    if base not in pool.models:
+        if len(bases := base_models(pool.engines)) != 1:
+            return model
+        (base,) = bases
     # An engine may also load one that it does not list, if it has evicted it.
     having = pool.ready(adapter) if adapter in pool.models else ()
     can_serve = {engine.role for engine in having} >= {"prefill", "decode"}
     needs_them = can_serve or adapter in pool.withheld
     return adapter if needs_them and all(base in engine.models for engine in having) else base
+
+
+def _split_name(pool: Pool, model: str | None) -> tuple[str | None, str]:
+    """A served name may hold a colon itself, as `s3://bucket/model` does."""
+    if model is None or model in pool.models:
+        return model, ""
+    served = (name for name in pool.models if name and model.startswith(f"{name}:"))
+    base = max(served, key=len, default=model.partition(":")[0])
+    return base.strip(), model[len(base) + 1 :].strip()
 
 
 def check_model(pool: Pool, model: str | None) -> None:
