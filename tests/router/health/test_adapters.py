@@ -13,6 +13,8 @@ from kvferry.protocol.adapters import AdapterTable, version_in, versioned_path
 from kvferry.protocol.messages import MAX_ADAPTER_ORDERS, AdapterOrder, StatusRequest
 from kvferry.router import Engine, admin
 from kvferry.router.backends.sglang.models import listed_name
+from kvferry.router.health.monitor import EngineMonitor
+from kvferry.router.health.probing import ProbeSchedule
 from kvferry.router.workers.messages import EngineFacts
 from kvferry.router.workers.mirror import Mirror, _facts
 from tests.cli.running import run
@@ -26,11 +28,13 @@ class AdapterStub(JournalStub):
     def __init__(self, host):
         super().__init__(host)
         self.adapters, self.refusal, self.loading = {}, None, False
-        self.info = answer(200, {})
+        self.info, self.lists_models = answer(200, {}), True
         self.may_load = asyncio.Event()
         self.may_load.set()
 
     async def _list_models(self, _):
+        if not self.lists_models:
+            return web.json_response({}, status=500)
         cards = [{"id": name, "parent": "stub", "root": at} for name, at in self.adapters.items()]
         return web.json_response({"data": [{"id": one} for one in self.models] + cards})
 
@@ -193,6 +197,62 @@ async def test_an_answer_is_resumed_only_with_the_weights_that_began_it(rig, str
     assert (b"error" in body) == (streams and is_replaced) == (b"5 " not in body)
     replayed = sum(sum(stub.replayed) for stub in rig.prefills + rig.decodes)
     assert replayed == (0 if is_replaced else 3)
+
+
+@pytest.mark.parametrize("streams", [True, False])
+@pytest.mark.parametrize("cause", ["failure", "drain"])
+async def test_an_answer_does_not_go_on_with_weights_of_which_no_probe_has_told_yet(
+    rig, monkeypatch, streams, cause
+):
+    await rig.describe_all(journal=journal.VERSION)
+    await rig.lora("load", "a", "/x")
+    monkeypatch.setattr(EngineMonitor, "_take_models", lambda *_: None)
+    stubs = rig.prefills + rig.decodes
+
+    async def replace_through_another_router(request):
+        await rig.lora("list")  # By its end, the router has read the first tokens.
+        for stub in stubs:
+            stub.faults.clear()
+            stub.adapters["a"] = versioned_path(AdapterOrder(2**50, "stub", "a", "/x"))
+        if cause == "failure":
+            await drop(request)
+        else:
+            (source,) = (one for one in rig.decodes if one.active)
+            source.pauses_at[4] = asyncio.Event()
+            next(one for one in rig.pool.engines if one.url == source.url).draining = True
+
+    for stub in rig.decodes:
+        stub.faults[3] = replace_through_another_router
+    body = (await rig.ask(model="a", max_tokens=6, stream=streams))[1]
+    assert (b"error" in body) == streams == (b"5 " not in body)
+    begun = sum(stub.replayed.count(0) for stub in stubs)
+    assert begun == (1 if streams else 2)
+
+
+async def test_an_answer_does_not_go_on_with_weights_that_an_engine_does_not_tell(rig, monkeypatch):
+    monkeypatch.setattr("kvferry.router.request.retry.NOTICE_S", 0)
+    await rig.describe_all(journal=journal.VERSION)
+    await rig.lora("load", "a", "/x")
+
+    async def fail_and_stop_listing(request):
+        await rig.lora("list")  # By its end, the router has read the first tokens.
+        for stub in rig.prefills + rig.decodes:
+            stub.faults.clear()
+            stub.lists_models = False
+        await drop(request)
+
+    for stub in rig.decodes:
+        stub.faults[3] = fail_and_stop_listing
+    body = (await rig.ask(model="a", max_tokens=6, stream=True))[1]
+    assert b"stream_cut" in body and b"2 " in body and b"3 " not in body
+
+
+async def test_a_router_lists_an_order_that_its_probes_have_yet_to_bring(rig, monkeypatch):
+    monkeypatch.setattr(ProbeSchedule, "core_s", lambda _: 3600)
+    peer = await start_peer(rig)
+    await rig.lora("load", "a", "/x")
+    said = "a is loaded from /x on 1 of 1 engines of stub.\n"
+    assert await rig.lora("list", url=peer.url) == (0, said)
 
 
 async def test_an_order_that_cannot_work_changes_nothing(rig, monkeypatch):

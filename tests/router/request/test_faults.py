@@ -59,7 +59,8 @@ async def test_a_failed_prefill_is_tried_on_another_engine(rig, fault):
 
 
 @pytest.mark.parametrize("fault", [BROKEN, stream(ERROR_EVENT, DONE)], ids=["500", "event"])
-async def test_a_request_that_every_engine_fails_cools_none_down(rig, fault):
+async def test_a_request_that_every_engine_fails_cools_none_down(rig, monkeypatch, fault):
+    monkeypatch.setattr("kvferry.router.request.retry.NOTICE_S", 0)
     await rig.start(decode=5, min_handoff_tokens=99)
     for _ in range(3):
         for stub in rig.decodes:

@@ -8,6 +8,7 @@ import asyncio
 import posixpath
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ from kvferry.router.health.monitor import EngineMonitor
 ADAPTERS_PATH = "/control/adapters"
 
 _MAX_TRIALS = 2  # One engine's trouble does not stop an order, and a bad one is not tried on all.
+_REFRESH_S = 2.0  # Enough to read an engine's list. A listing does not wait for a load.
 
 
 class AdapterChange(msgspec.Struct, forbid_unknown_fields=True):
@@ -40,6 +42,7 @@ async def control_adapters(monitors: Mapping[Engine, EngineMonitor], body: bytes
     if not listed:
         raise no_engine()
     if change.name is None:
+        await _refresh(listed)
         table = listed[0].adapters.table
         return {"adapters": [_report(order, listed) for order in table if order.path]}
     # A hang-up must not leave one engine with an order that is in no table.
@@ -141,6 +144,15 @@ async def _try_first(order: AdapterOrder, ready: list[EngineMonitor]) -> None:
 
 async def _share(monitors: list[EngineMonitor]) -> None:
     await asyncio.gather(*(core.deliver() for monitor in monitors for core in monitor.cores))
+
+
+async def _refresh(monitors: list[EngineMonitor]) -> None:
+    """Behind a load balancer, the last order may have gone to another router a moment ago."""
+    await _share(monitors)
+    behind = [one for one in monitors if one.engine.state == "ready" and one.adapters.untried]
+    catching_up = asyncio.gather(*(one.adapters.catch_up() for one in behind))
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.shield(catching_up), _REFRESH_S)
 
 
 def _report(order: AdapterOrder, monitors: list[EngineMonitor]) -> dict[str, Any]:

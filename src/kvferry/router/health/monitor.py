@@ -9,6 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -47,6 +48,15 @@ class ModelList(msgspec.Struct):
     """The body of an engine's /v1/models."""
 
     data: list[ModelCard]
+
+
+async def read_adapter_version(client: ProbeClient, name: str) -> int | None:
+    """Asks the engine now. It is 0 if the engine lists no such adapter, and None with no list."""
+    with suppress(OSError, ValueError, RecursionError):
+        cards = msgspec.json.decode((await client.ask("/v1/models"))[1], type=ModelList).data
+        paths = (str(one.root) for one in cards if one.parent and one.id == name)
+        return version_in(next(paths, ""))
+    return None
 
 
 class UnusableEngine(Exception):

@@ -25,6 +25,8 @@ from kvferry.router.api.usage import TokenCounts, read_counts
 from kvferry.router.fleet import Fleet
 from kvferry.router.health.engine import Engine
 from kvferry.router.health.load import Reservation
+from kvferry.router.health.monitor import read_adapter_version
+from kvferry.router.request.journal.journal import Journal
 from kvferry.router.request.relay import KeepAlive, Relay
 from kvferry.router.request.resume import BaseResumer, Diverged
 from kvferry.router.request.retry import RetryPolicy, Stage
@@ -129,6 +131,26 @@ class RequestState:
     def _version_on(self, engine: Engine) -> int | None:
         return engine.info.adapter_versions.get(self.query.model or "", 0)
 
+    @property
+    def _has_output(self) -> bool:
+        is_journaled = isinstance(self.resumer, Journal) and self.resumer.can_resume()
+        return is_journaled or self.relay is not None
+
+    async def _check_weights(self, engine: Engine) -> None:
+        """Probes tell late of another router's order, so ask the engine that has the request now.
+
+        Versions only grow. If the engine still has the old one, it gave the request that one.
+        """
+        name, version = self.query.model, self._adapter_version
+        if name is None or name in engine.models[:1]:
+            return
+        latest = await read_adapter_version(self.fleet.probe_client(engine), name)
+        if latest is None and name in engine.info.adapter_versions:
+            raise UpstreamError("it does not tell the version of the request's adapter")
+        if version is None or (latest or 0) > version:
+            self._adapter_version = None
+            raise Diverged("the request's adapter has been replaced")
+
     async def plan(self) -> Plan | None:
         """Plan the next attempt, and reserve its room. A stream that has begun does not queue."""
         if self.relay is not None:
@@ -206,7 +228,7 @@ class RequestState:
         `name` is that of its span.
         """
         self.retry.on_send(engine)
-        if self.relay is None and stage == "required":
+        if not (has_output := self._has_output) and stage == "required":
             self._adapter_version = self._version_on(engine)
         if reservation := self._reservations.pop(engine, None):
             reservation.on_send()
@@ -216,6 +238,8 @@ class RequestState:
         try:
             async with self.fleet.send(engine, span.parent_of(upstream), body, cost) as reply:
                 span.on_reply(reply.status)
+                if has_output and name == "decode":
+                    await self._check_weights(engine)
                 yield reply
         except BaseException as error:  # Also the client's hang-up.
             span.end(error)
