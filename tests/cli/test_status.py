@@ -1,8 +1,11 @@
 """`kvferry status`, on the same answers as the page."""
 
 import asyncio
+import io
 import json
+import os
 import re
+from contextlib import redirect_stdout
 
 import pytest
 from aiohttp import web
@@ -92,6 +95,19 @@ async def test_an_error_is_the_same_with_json_and_leaves_standard_output_empty(r
     await router.stop()
     assert (await command("--json"))[:2] == (1, "")
     assert (await command("--json", "--jsno"))[:2] == (2, "")
+
+
+@pytest.mark.parametrize("flags", [(), ("--json",)])
+async def test_a_full_disk_is_an_error_and_a_reader_that_has_left_is_none(command, flags):
+    async def run_into(target):
+        with io.TextIOWrapper(io.FileIO(target, "w")) as file, redirect_stdout(file):
+            return await command(*flags)
+
+    code, _, errors = await run_into("/dev/full")
+    assert code == 1 and "No space left" in errors
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert await run_into(writer) == (0, "", "")
 
 
 async def test_it_shows_prefix_reuse(router, table):

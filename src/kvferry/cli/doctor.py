@@ -91,7 +91,8 @@ def doctor(
         raise typer.BadParameter("--devices, --transport and --trusted-network need --transfer")
     given: dict[str, Any] = {"prompt_tokens": prompt_tokens, "timeout_s": timeout}
     given = {name: value for name, value in given.items() if value is not None}
-    options, display = DoctorOptions(api_key, engine_key, **given), Display(sys.stdout)
+    options = DoctorOptions(api_key, engine_key, **given)
+    display = Display(sys.stdout, is_result=as_json)
     report = Report() if as_json else Report(display.say)
     if transfer:
         names = () if devices is None else tuple(name.strip() for name in devices.split(","))

@@ -49,9 +49,10 @@ def show_status(url: RouterUrl = ROUTER_URL, api_key: ApiKey = None, as_json: Js
     except (NoResponse, ValueError) as error:
         reason = printable(str(error))
         raise ConfigError(f"cannot read the status of a router at {url}: {reason}") from None
+    display = Display(sys.stdout, is_result=True)
     if as_json:
         fields = msgspec.structs.asdict(status) | {"last_minute": last_minute}
-        Display(sys.stdout).say(json.dumps(msgspec.to_builtins(fields), indent=2))
+        display.say(json.dumps(msgspec.to_builtins(fields), indent=2))
         return
     parts: list[RenderableType] = [_headline(status), ""]
     if not status.engines:
@@ -61,7 +62,7 @@ def show_status(url: RouterUrl = ROUTER_URL, api_key: ApiKey = None, as_json: Js
     for one in status.mismatches:
         pair = f"from {', '.join(one.prefill)} to {', '.join(one.decode)}"
         parts += [_text(f"no handoff {pair}: {one.text}", "red"), ""]
-    Display(sys.stdout).render(*parts, *_summary(status, last_minute))
+    display.render(*parts, *_summary(status, last_minute))
 
 
 async def _fetch(url: str, key: str | None) -> tuple[RouterStatus, Interval | None]:

@@ -3,10 +3,13 @@
 import os
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 from rich.console import Console, RenderableType
+
+from kvferry.errors import ConfigError
 
 _PIPE_COLUMNS = 10_000  # So that a script gets each row of a table on one line.
 _ERASE_LINE = "\r\x1b[K"
@@ -14,10 +17,13 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Display:
-    """A text stream that strips control characters, and ignores a terminal that has closed."""
+    """A text stream that strips control characters, and ignores a terminal that has closed.
 
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
+    If the text `is_result` of a command, losing it raises ConfigError, unless its reader has left.
+    """
+
+    def __init__(self, file: TextIO, is_result: bool = False) -> None:
+        self._file, self._is_result = file, is_result
         self.live = file.isatty() and os.environ.get("TERM") != "dumb"
         self._progress_shown = False
 
@@ -33,11 +39,12 @@ class Display:
         console = Console(file=self._file, markup=False, emoji=False, highlight=False)
         if not console.is_terminal:
             console.width = _PIPE_COLUMNS
-        with console.capture() as captured:
-            for part in parts:
-                console.print(part)
         self.end_progress()
-        self._send(captured.get())
+        with self._writing():  # Even a capture flushes the file.
+            with console.capture() as captured:
+                for part in parts:
+                    console.print(part)
+            self._send(captured.get())
 
     def progress(self, line: str) -> None:
         # A line that wraps could not be erased.
@@ -51,9 +58,17 @@ class Display:
 
     def _send(self, text: str) -> None:
         encoding = self._file.encoding or "utf-8"
-        with suppress(OSError):
+        with self._writing():
             self._file.write(text.encode(encoding, "replace").decode(encoding))
             self._file.flush()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self._is_result and not isinstance(error, BrokenPipeError):
+                raise ConfigError(f"cannot write the output: {error}") from None
 
 
 def printable(text: str) -> str:
