@@ -84,6 +84,19 @@ def test_it_keeps_an_hour_and_the_last_minute_forgets_what_came_before():
     assert [one.end_s for one in reply.intervals] == [*range(70, 3666, 5)]
 
 
+@pytest.mark.parametrize("look_s", [1.125, 1.5, 4.5, 20])
+def test_a_router_that_looks_late_still_keeps_a_minute_and_an_hour(look_s):
+    now = SimpleNamespace(s=0)
+    kept = History(lambda: now.s, lambda: Totals({}, {}), Gauges)
+    while now.s < 4000:
+        now.s += look_s
+        kept.look()
+    reply = kept.reply(b"")
+    step_s = reply.intervals[-1].seconds
+    assert 60 <= reply.last_minute.seconds < 60 + step_s
+    assert sum(one.seconds for one in reply.intervals) == pytest.approx(3600, abs=step_s)
+
+
 async def test_it_needs_the_operators_key_and_a_number_of_seconds(rig):
     await rig.start(api_key="own", tenants=(Tenant("guest", "other"),))
     assert (await rig.get(PATH))[0] == 401
@@ -139,11 +152,21 @@ async def test_it_has_the_streams_the_queue_and_the_engines_of_all_workers(monke
         assert sum(one.count for one in seen) == count and max(one.p99 for one in seen) > 0
 
 
-def test_an_sglang_engines_hits_are_counted_once_whatever_its_stages():
+@pytest.mark.parametrize(
+    ("schedulers", "dp_size"),
+    [
+        (['pp_rank="0"', 'pp_rank="1"'], 1),
+        # With --enable-metrics-for-all-schedulers.
+        (['tp_rank="0"', 'tp_rank="1"'], 1),
+        ([f'dp_rank="{rank // 2}",tp_rank="{rank}"' for rank in range(4)], 2),
+    ],
+)
+def test_an_sglang_engines_hits_are_counted_once_whatever_its_ranks(schedulers, dp_size):
     text = "".join(
-        f'sglang:prefill_effective_tokens_total{{mode="{mode}",pp_rank="{stage}"}} {tokens}\n'
+        f'sglang:prefill_effective_tokens_total{{mode="{mode}",{labels}}} {tokens}\n'
         for mode, tokens in {"input": 100, "device_hit": 20, "host_hit": 3}.items()
-        for stage in range(2)
+        for labels in schedulers
     )
     parsed = EngineMetrics.parse(text, SGLANG.metric_names)
-    assert (parsed.prefill_tokens, parsed.cache_usage) == ({"computed": 100, "local": 23}, None)
+    assert parsed.prefill_tokens == {"computed": 100 * dp_size, "local": 23 * dp_size}
+    assert parsed.cache_usage is None

@@ -60,6 +60,7 @@ class EngineMetrics:
     def parse(cls, text: str, names: MetricNames | None = None) -> Self:
         """Raises ValueError."""
         metrics = cls()
+        by_rank_and_mode: Counter[tuple[str | None, str | None]] = Counter()
         for name, labels, value in read_samples(text, *_SERIES, *filter(None, names or ())):
             match name:
                 case "kvferry_pulls_total":
@@ -93,11 +94,13 @@ class EngineMetrics:
                 case _ if names and name == names.output_tokens:
                     metrics.output_tokens += int(value)
                 case _ if names and name == names.prefill_tokens:
-                    if labels.get("pp_rank", "0") == "0":  # Each stage counts the same tokens.
-                        source = "computed" if labels.get("mode") == "input" else "local"
-                        metrics.prefill_tokens[source] += int(value)
+                    # All stages and TP ranks of one data-parallel rank count the same tokens.
+                    key = labels.get("dp_rank"), labels.get("mode")
+                    by_rank_and_mode[key] = max(by_rank_and_mode[key], int(value))
                 case _:
                     metrics.cache_usage = max(metrics.cache_usage or 0, value)
+        for (_, mode), tokens in by_rank_and_mode.items():
+            metrics.prefill_tokens["computed" if mode == "input" else "local"] += tokens
         return metrics
 
     def since(self, earlier: "EngineMetrics") -> "EngineMetrics":

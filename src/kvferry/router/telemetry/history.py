@@ -15,7 +15,7 @@ from kvferry.router.telemetry.status import HistoryReply, Interval, Percentiles
 
 LOOK_S = 1.0  # How often `look` is to be called.
 STEP_S = 5  # Engines' metrics and streams' gaps arrive no more often.
-_MINUTE_STEPS, _HOUR_STEPS = 60 // STEP_S, 3600 // STEP_S
+_MINUTE_S, _HOUR_S = 60, 3600
 
 
 class Gauges(NamedTuple):
@@ -50,8 +50,8 @@ class History:
     ) -> None:
         self._clock, self._totals, self._gauges = clock, totals, gauges
         self._peaks = Gauges()
-        self._readings = deque([self._read()], maxlen=_MINUTE_STEPS + 1)
-        self._intervals: deque[Interval] = deque(maxlen=_HOUR_STEPS)
+        self._readings = deque([self._read()])
+        self._intervals: deque[Interval] = deque()
 
     def look(self) -> None:
         self._peaks = self._peaks.highest(self._gauges())
@@ -59,6 +59,7 @@ class History:
             self._intervals.append(_between(self._readings[-1], reading := self._read()))
             self._readings.append(reading)
             self._peaks = Gauges()
+            self._forget(reading.at_s)
 
     def reply(self, seconds: bytes) -> HistoryReply:
         """With the intervals of the last `seconds`, a query's value. Raises ApiError."""
@@ -66,6 +67,7 @@ class History:
             message = "`seconds` must be a whole number of at most nine digits."
             raise ApiError(400, "invalid_query", message)
         now = self._read()
+        self._forget(now.at_s)
         first, *later = self._readings
         peaks = now.peaks.highest(self._gauges(), *(one.peaks for one in later))
         since_s = now.at_s - int(seconds) if seconds else 0
@@ -75,6 +77,13 @@ class History:
             last_minute=_between(first, now._replace(peaks=peaks)),
             intervals=[one for one in self._intervals if one.end_s > since_s],
         )
+
+    def _forget(self, now_s: float) -> None:
+        """By age, not by number: a busy router looks late, so its intervals differ in length."""
+        while len(self._readings) > 1 and self._readings[1].at_s <= now_s - _MINUTE_S:
+            self._readings.popleft()
+        while self._intervals and self._intervals[0].end_s <= now_s - _HOUR_S:
+            self._intervals.popleft()
 
     def _read(self) -> _Reading:
         return _Reading(round(self._clock(), 3), self._totals(), self._peaks)

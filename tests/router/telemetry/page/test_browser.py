@@ -12,6 +12,11 @@ FITS = "document.documentElement.scrollWidth <= document.documentElement.clientW
 NO_SIDE_SCROLL = (
     "[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)"
 )
+BROKEN_TEXTS = """[...document.querySelectorAll('.totals dd, .outcomes .name')].filter(node => {
+    const range = new Range();
+    range.selectNodeContents(node);
+    return range.getClientRects().length > 1 || node.scrollWidth > node.clientWidth;
+}).map(node => node.textContent)"""
 
 
 async def test_it_shows_the_fleet_and_follows_it(tab, router):
@@ -213,23 +218,28 @@ async def test_it_says_when_the_fleet_cannot_serve(tab, router):
     await tab.wait_for("#notice", "Handoffs are refused: dtype differs.")
 
 
-async def test_200_engines_fit_any_screen_with_trouble_on_top(tab, router):
-    engines = [engine(role, number) for role in ("prefill", "decode") for number in range(100)]
+async def test_1000_engines_fit_any_screen_with_trouble_on_top(tab, router):
+    engines = [engine(role, number) for role in ("prefill", "decode") for number in range(500)]
     engines[0].update(url="http://" + "long" * 50, models=["long" * 50], requests=123_456_789)
     engines[-1].update(state="down")
     router.status.update(engines=engines, faults=[{"age_s": 1, "engine": None, "text": "x" * 500}])
+    router.status.update(REUSE, requests=1_234_567_890, handoffs=123_456_789, errors=123_456)
     with_history(router)
     await tab.open(router.url)
     await tab.wait_for("#charts")
-    assert await tab.texts("#ready") == ["199 of 200"]
+    assert await tab.texts("#ready") == ["999 of 1,000"]
+    assert len(await tab.texts(".engines .url")) == 200
+    assert await tab.texts(".unlisted") == ["And 400 more, which the filter finds."] * 2
     assert (await tab.texts("#decode .url"))[0] == engines[-1]["url"]
-    for width in (320, 700, 1280):
+    for width in (320, 700, 1150, 1280):
         await tab.display(width)
         assert await tab.evaluate(f"{FITS} && {NO_SIDE_SCROLL}"), width
+        assert await tab.evaluate(BROKEN_TEXTS) == [], width
 
     await tab.evaluate("document.getElementById('filter').focus()")
-    await tab.enter("Decode-42")
-    assert await tab.texts(".engines .url") == [engine("decode", 42)["url"]]
+    await tab.enter("Decode-420")
+    assert await tab.texts(".engines .url") == [engine("decode", 420)["url"]]
+    assert await tab.texts(".unlisted") == ["None matches the filter."]
 
 
 async def test_it_follows_the_colour_scheme(tab, router):

@@ -8,6 +8,7 @@ export const ROLES = ["prefill", "decode", "capture"];
 const ORDER = ["down", "starting", "draining", "ready", "drained"];
 const TONES = { ready: "good", starting: "warn", draining: "warn", down: "bad" };
 const FILTER_FROM_ENGINES = 12;
+const MAX_ROWS = 100; // The browser lays every row out again each second.
 const FULL_LOAD_AT_LEAST = 8; // Or one request would fill an idle fleet's bar.
 const NEARLY_FULL = 0.9;
 
@@ -26,15 +27,23 @@ function showRole(role) {
   const section = byId(role);
   const all = engines.filter((engine) => engine.role === role);
   section.hidden = role === "capture" && !all.length;
-  const shown = all.filter(matchesFilter);
+  const matching = all.filter(matchesFilter);
+  const shown = matching.slice(0, MAX_ROWS);
   const fullLoad = Math.max(FULL_LOAD_AT_LEAST, ...all.map((engine) => engine.outstanding));
   write(section.querySelector("small"), summary(all));
   section.querySelector("table").hidden = !shown.length;
-  section.querySelector(".empty").hidden = shown.length > 0;
-  write(section.querySelector(".empty"), all.length ? "None matches the filter." : "None.");
+  const note = unlisted(all.length, matching.length);
+  write(section.querySelector(".unlisted"), note);
+  section.querySelector(".unlisted").hidden = !note;
   fillRows(section.querySelector("tbody"), "engine-row", shown, (find, engine) =>
     showEngine(find, engine, fullLoad),
   );
+}
+
+function unlisted(total, matching) {
+  if (!total) return "None.";
+  if (!matching) return "None matches the filter.";
+  return matching > MAX_ROWS ? `And ${count(matching - MAX_ROWS)} more, which the filter finds.` : "";
 }
 
 function matchesFilter(engine) {
