@@ -97,6 +97,22 @@ async def test_a_trace_alone_needs_no_secret_and_changes_no_role(rig, tmp_path, 
     assert not any(engine.orders.role.version for engine in rig.pool.engines)
 
 
+@pytest.mark.parametrize(("min_handoff_tokens", "warm_up_tokens"), [(0, 4096), (5000, 6000)])
+async def test_the_warm_up_has_long_prompts_only_if_no_shorter_are_handed_off(
+    monkeypatch, min_handoff_tokens, warm_up_tokens
+):
+    monkeypatch.setattr("kvferry.bench.compare.fleet.METRICS_LAG_S", 0)
+    async with Rig() as rig:
+        rig.new_stub = Counting
+        await rig.start(resume=False, min_handoff_tokens=min_handoff_tokens, overlap_tokens=0)
+        rows = "2023-11-16 18:17:03.98,6000,2\n2023-11-16 18:17:04.98,7,2\n"
+        Path("trace").write_text(f"TIMESTAMP,ContextTokens,GeneratedTokens\n{rows}")
+        status, output = await bench(rig, "--trace", "trace", "--rates", 200, "--rounds", 1)
+        assert status == 0, output
+        lengths = [len(body["prompt"]) for body in rig.prefill.bodies]
+        assert lengths[:5] == [warm_up_tokens] * 4 + [6000]
+
+
 async def test_an_engine_that_cannot_decode_ends_the_run_with_the_roles_back(rig):
     behave = rig.prefill.behave
 
@@ -154,6 +170,14 @@ async def test_a_fleet_with_traffic_is_not_relabelled_and_a_replay_warns(rig, tm
         flags = "--speed", 200, "--output-scale", 0.01, "--rounds", 1
         status, output = await bench(rig, "--trace", "trace", *flags)
         assert status == 0 and "WARNING: the engines are serving other clients" in output, output
+
+
+@pytest.mark.parametrize("state", ["running", "waiting"])
+async def test_a_fleet_that_serves_through_another_router_is_not_relabelled(rig, state):
+    rig.decodes[1].metrics = f'vllm:num_requests_{state}{{engine="0"}} 1.0\n'
+    status, output = await bench(rig, "--find-split", *LOAD, "--rates", 200)
+    assert status == 1 and "serving other clients" in output, output
+    assert not any(engine.orders.role.version for engine in rig.pool.engines)
 
 
 async def test_traffic_that_begins_during_the_search_ends_it(rig, monkeypatch):

@@ -12,11 +12,13 @@ from kvferry.errors import ConfigError
 from kvferry.router.backends.sglang.backend import SGLANG
 from kvferry.router.health.metrics import EngineMetrics
 from kvferry.router.telemetry.status import HARMLESS_PULLS, EngineSummary, RouterStatus
+from kvferry.utils.prometheus import read_samples
 
 METRICS_LAG_S = 5.0
 
 _TIMEOUT_S = 30
 _POLL_S = 0.05
+_REQUEST_GAUGES = "vllm:num_requests_running", "vllm:num_requests_waiting"
 _UNAUTHORIZED = "its key is missing or wrong; a router's goes in --api-key"
 
 
@@ -86,9 +88,19 @@ async def find_fleet(
 
 
 async def is_busy(url: str, key: str | None, fleet: RunningFleet) -> bool:
-    """Whether the router has a request on one of the fleet's engines."""
+    """Whether one of the fleet's engines has a request, from this router or from elsewhere."""
     urls = set(fleet.urls)
-    return any(one.outstanding for one in await _read_engines(url, key) if one.url in urls)
+    if any(one.outstanding for one in await _read_engines(url, key) if one.url in urls):
+        return True
+    return any(await asyncio.gather(*map(_has_requests, urls)))
+
+
+async def _has_requests(engine_url: str) -> bool:
+    try:
+        text = (await _get(f"{engine_url}/metrics", None)).decode(errors="replace")
+        return any(one.value for one in read_samples(text, *_REQUEST_GAUGES))
+    except ValueError:  # `read_metrics` has the key, and says what is wrong.
+        return False
 
 
 async def _read_engines(url: str, key: str | None) -> list[EngineSummary]:

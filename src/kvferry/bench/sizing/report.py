@@ -236,7 +236,9 @@ def _recommend(rows: Sequence[SplitResult], current: int) -> tuple[int, str]:
         f"{chosen.slo_attainment:.0%} of requests met the SLO at {chosen.rate:.4g} req/s."
     )
     if is_too_light(attainments):
-        doubt = f"This load is too light to tell {_names(close)} apart, so raise --rates."
+        doubt = (
+            f"This load is too light to tell {_names(close)} apart, so raise --rates or --requests."
+        )
     elif is_too_heavy(attainments):
         doubt = (
             "Under every split most requests missed the SLO, so this load is too heavy to tell "

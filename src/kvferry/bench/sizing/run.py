@@ -45,6 +45,7 @@ INTERRUPTED = 130
 # Unless --requests is given, arrivals last about this long, so that a queue has time to show.
 _TRIAL_S = 30
 _MAX_REQUESTS = 100_000
+_WARM_UP_TOKENS = 4096  # A burst of a trace's longest prompt could run past --timeout.
 _WATCH_S = 2.0  # For other clients' requests, before the first of ours.
 _IDLE_S = 30.0  # In this time, the router has ended the requests that a trial gave up on.
 _POLL_S = 0.1
@@ -198,22 +199,31 @@ class _SizingRun:
 
     async def _warm_up(self) -> None:
         """With --find-split, in both directions, which shows that engines can swap roles."""
-        count = WARM_UPS_PER_ENGINE * self._engines
         self._display.say(f"Warming up {self._engines} engines.")
-        workload = synthetic(count, self.workload.longest_prompt, MIN_TOKENS)
         if not self._options.find_split:
-            return _check(await self._run_trial(workload, self._current, BURST), "the warm-up")
+            await self._first_burst(self._current, "the warm-up")
+            return
         self._display.say(
             "The engines' roles will now change. Should this process be killed, set them again "
             f"with `kvferry role`. Prefill: {', '.join(self._fleet.prefills) or 'none'}."
         )
         half = self._engines // 2
         purpose = "the warm-up, in which engines swap roles and so need kv_role kv_both"
-        _check(await self._run_trial(workload, half, BURST), purpose)
+        workload = await self._first_burst(half, purpose)
         other = {"prefill": "decode", "decode": "prefill"}
         await self.roles.take({url: other[role] for url, role in self.roles.of_split(half).items()})
-        swapped = await self._send(workload, self._engines - half, BURST)
-        return _check(swapped, purpose)
+        _check(await self._send(workload, self._engines - half, BURST), purpose)
+
+    async def _first_burst(self, split: int, purpose: str) -> Workload:
+        """Return its requests. They are long only if the router hands no shorter ones off."""
+        count, longest = WARM_UPS_PER_ENGINE * self._engines, self.workload.longest_prompt
+        for tokens in sorted({min(longest, _WARM_UP_TOKENS), longest}):
+            workload = synthetic(count, tokens, MIN_TOKENS)
+            trial = await self._run_trial(workload, split, BURST)
+            if trial.pulls.handoffs or trial.pulls.failures or not trial.problems:
+                break
+        _check(trial, purpose)
+        return workload
 
     async def _throughput(self, split: int) -> float:
         burst = await self._run_trial(self.workload, split, BURST)
