@@ -16,6 +16,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 VOCAB, HIDDEN, LAYERS, HEADS, KV_HEADS = 49152, 256, 4, 4, 2
 KV_WIDTH = HIDDEN // HEADS * KV_HEADS
+NARROW_KV_WIDTH = 32
 LORA_RANK = 8
 
 _COMMON = {
@@ -121,6 +122,13 @@ _KINDS = {
         "topk_group": 1,
     },
 }
+# Attention is so cheap that one core prefills 100,000 tokens in seconds.
+_KINDS["narrow"] = _KINDS["eagle"] | {
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": NARROW_KV_WIDTH,
+    "max_position_embeddings": 131072,
+}
 _KINDS["one-group"] = _KINDS["mamba"] | {"mamba_n_groups": 1}
 
 # name: (outputs, inputs, gain). The gain on queries and keys keeps attention from averaging a
@@ -142,6 +150,10 @@ _MLP = {name: shape for name, shape in _PROJECTIONS.items() if name.startswith("
 _HEAD_NORMS = {"self_attn.q_norm": np.ones(64), "self_attn.k_norm": np.ones(64)}
 _GEMMA = {"pre_feedforward_layernorm": _ONES, "post_feedforward_layernorm": -_ONES / 2}
 _ONE_HEAD = {"self_attn.k_proj": (64, HIDDEN, 2.0), "self_attn.v_proj": (64, HIDDEN, 1.0)}
+_NARROW = {
+    **{f"self_attn.{name}_proj": (NARROW_KV_WIDTH, HIDDEN, 2.0) for name in "qkv"},
+    "self_attn.o_proj": (HIDDEN, NARROW_KV_WIDTH, 3.0),
+}
 _LATENT = {
     "self_attn.q_proj": (16 * 192, HIDDEN, 2.0),
     "self_attn.kv_a_proj_with_mqa": (512 + 64, HIDDEN, 2.0),
@@ -209,6 +221,7 @@ _EXPERTS = {
 _LAYERS = {
     "mqa": [_PROJECTIONS | _ONE_HEAD] * LAYERS,
     "eagle": [_PROJECTIONS],
+    "narrow": [_MLP | _NARROW],
     "swa": [_PROJECTIONS | _HEAD_NORMS | _GEMMA] * LAYERS,
     "mla": [_MLP | _LATENT] * LAYERS,
     "mamba": [_MAMBA | _GRANITE, _ATTENTION | _GRANITE] * (LAYERS // 2),
@@ -248,11 +261,11 @@ class Models:
             _write_config(folder, kind)
         return folder
 
-    def lora(self, seed: int = 0) -> Path:
-        """A PEFT adapter for `llama` that changes keys and values, and so the cache."""
-        folder = self._root / f"lora-{seed}"
+    def lora(self, seed: int = 0, kind: str | None = None) -> Path:
+        """A PEFT adapter for `llama`, or for `seeded(kind)`, that changes keys and values."""
+        folder = self._root / (f"lora-{kind}-{seed}" if kind else f"lora-{seed}")
         if not folder.exists():
-            _write_lora(folder, seed)
+            _write_lora(folder, seed, _LAYERS[kind] if kind else [_PROJECTIONS] * LAYERS)
         return folder
 
 
@@ -320,13 +333,13 @@ def _seeded_weights(kind: str) -> dict[str, np.ndarray]:
     return weights
 
 
-def _write_lora(folder: Path, seed: int) -> None:
+def _write_lora(folder: Path, seed: int, layers: list[dict]) -> None:
     rng = np.random.default_rng(seed)
     targets = ["q_proj", "k_proj", "v_proj"]
     weights = {}
-    for layer in range(LAYERS):
+    for layer, shapes in enumerate(layers):
         for target in targets:
-            outputs, inputs, _ = _PROJECTIONS[f"self_attn.{target}"]
+            outputs, inputs, _ = shapes[f"self_attn.{target}"]
             stem = f"base_model.model.model.layers.{layer}.self_attn.{target}"
             weights[f"{stem}.lora_A.weight"] = _matrix(rng, LORA_RANK, inputs, 1.0)
             weights[f"{stem}.lora_B.weight"] = _matrix(rng, outputs, LORA_RANK, 0.5)
