@@ -64,14 +64,17 @@ class Collector:
         spans = (Span(**json.loads(line)) for line in self.file.read_text().split("\n")[:-1])
         return sorted((one for one in spans if one.trace_id == trace_id), key=lambda s: s.start_ns)
 
-    def tree(self, trace_id, is_whole=lambda root: True, parent=CLIENT_SPAN):
-        """Waits until all of the trace's spans hang from one root, and `is_whole` of that."""
+    def tree(self, trace_id, is_whole=lambda root: True, parent=CLIENT_SPAN, has_orphans=False):
+        """Waits until all of the trace's spans hang from one root, and `is_whole` of that.
+
+        Orphans are those of a killed engine, whose parents had not ended.
+        """
 
         def connected():
             by_id, roots = {one.id: one for one in self.spans(trace_id)}, []
             for one in by_id.values():
                 (by_id[one.parent].children if one.parent in by_id else roots).append(one)
-            self._roots = roots
+            self._roots = roots = [one for one in roots if one.parent == parent or not has_orphans]
             return [root.parent for root in roots] == [parent] and is_whole(roots[0])
 
         try:
