@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import msgspec
 
@@ -14,11 +16,16 @@ from kvferry.router.health.metrics import EngineMetrics
 from kvferry.router.telemetry.status import HARMLESS_PULLS, EngineSummary, RouterStatus
 from kvferry.utils.prometheus import read_samples
 
+T = TypeVar("T")
+
 METRICS_LAG_S = 5.0
 
 _TIMEOUT_S = 30
 _POLL_S = 0.05
-_REQUEST_GAUGES = "vllm:num_requests_running", "vllm:num_requests_waiting"
+_REQUEST_GAUGES = (
+    *("vllm:num_requests_running", "vllm:num_requests_waiting"),
+    *("sglang:num_running_reqs", "sglang:num_queue_reqs"),
+)
 _UNAUTHORIZED = "its key is missing or wrong; a router's goes in --api-key"
 
 
@@ -87,20 +94,16 @@ async def find_fleet(
     return RunningFleet(model, urls["prefill"], urls["decode"], can_aggregate)
 
 
-async def is_busy(url: str, key: str | None, fleet: RunningFleet) -> bool:
+async def is_busy(url: str, key: str | None, fleet: RunningFleet, engine_key: str | None) -> bool:
     """Whether one of the fleet's engines has a request, from this router or from elsewhere."""
     urls = set(fleet.urls)
     if any(one.outstanding for one in await _read_engines(url, key) if one.url in urls):
         return True
-    return any(await asyncio.gather(*map(_has_requests, urls)))
+    return any(await _scrape(fleet, engine_key, _has_requests))
 
 
-async def _has_requests(engine_url: str) -> bool:
-    try:
-        text = (await _get(f"{engine_url}/metrics", None)).decode(errors="replace")
-        return any(one.value for one in read_samples(text, *_REQUEST_GAUGES))
-    except ValueError:  # `read_metrics` has the key, and says what is wrong.
-        return False
+def _has_requests(metrics: str) -> bool:
+    return any(one.value for one in read_samples(metrics, *_REQUEST_GAUGES))
 
 
 async def _read_engines(url: str, key: str | None) -> list[EngineSummary]:
@@ -121,9 +124,13 @@ async def read_context(url: str, key: str | None, model: str) -> int | None:
 
 
 async def read_metrics(fleet: RunningFleet, key: str | None) -> list[EngineMetrics]:
-    async def read(url: str) -> EngineMetrics:
+    return await _scrape(fleet, key, EngineMetrics.parse)
+
+
+async def _scrape(fleet: RunningFleet, key: str | None, parse: Callable[[str], T]) -> list[T]:
+    async def read(url: str) -> T:
         try:
-            return EngineMetrics.parse((await _get(f"{url}/metrics", key)).decode(errors="replace"))
+            return parse((await _get(f"{url}/metrics", key)).decode(errors="replace"))
         except ValueError as error:
             advice = "Handoffs are counted by the engines, so all must be reachable from here."
             raise ConfigError(f"cannot read the metrics of {url}: {error}. {advice}") from None

@@ -190,8 +190,8 @@ class _SizingRun:
         )
 
     async def _becomes(self, busy: bool, within_s: float) -> bool:
-        deadline_s = time.monotonic() + within_s
-        while await is_busy(self._options.url, self._options.api_key, self._fleet) != busy:
+        options, deadline_s = self._options, time.monotonic() + within_s
+        while await is_busy(options.url, options.api_key, self._fleet, options.engine_key) != busy:
             if time.monotonic() > deadline_s:
                 return False
             await asyncio.sleep(_POLL_S)
