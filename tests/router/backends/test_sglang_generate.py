@@ -120,16 +120,17 @@ async def test_fields_that_sglang_ignores_take_no_room(sglang, path):
     asking.cancel()
 
 
-async def test_an_adapter_must_be_in_lora_path(sglang):
+@pytest.mark.parametrize("base", ["stub", "s3://bucket/stub"])
+async def test_an_adapter_must_be_in_lora_path(sglang, base):
     await sglang.start()
-    sglang.prefill.models = sglang.decode.models = ["stub", "tuned"]
+    sglang.prefill.models = sglang.decode.models = [base, "tuned"]
     await until(lambda: all("tuned" in engine.models for engine in sglang.pool.engines))
-    for model in ("tuned", "stub:tuned", "any:tuned"):
+    for model in ("tuned", f"{base}:tuned", "any:tuned"):
         for lora_path in (None, "other"):
             status, body = await sglang.ask(GENERATE, text="a", model=model, lora_path=lora_path)
             assert status == 400 and b"name it in `lora_path`" in body
         assert await generate(sglang, model=model, lora_path="tuned")
-    assert await generate(sglang, model="stub", lora_path="tuned")
+    assert await generate(sglang, model=base, lora_path="tuned")
 
 
 @pytest.mark.parametrize("base", ["stub", "s3://bucket/stub"])

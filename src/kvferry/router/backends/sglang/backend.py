@@ -125,7 +125,7 @@ class SglangBackend(EngineBackend):
         # Its clients seldom name a model, and token ids mean other things to another.
         if body.model is None and len(base_models(engines)) > 1:
             raise ApiError(400, "invalid_body", "There are several models, so name one in `model`.")
-        adapter = named_adapter(engines, body.model)
+        adapter = named_adapter(pool, body.model)
         if adapter and adapter != _lora_path(body):
             message = "/generate would ignore the adapter in `model`, so name it in `lora_path`."
             raise ApiError(400, "invalid_body", message)

@@ -1,6 +1,6 @@
 """SGLang answers under any model's name, so the router has to check names for it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from kvferry.router.api.errors import model_not_found
 from kvferry.router.health.engine import Engine
@@ -38,14 +38,12 @@ def check_model(pool: Pool, model: str | None) -> None:
         raise model_not_found(model)
 
 
-def named_adapter(engines: Sequence[Engine], model: str | None) -> str | None:
-    """An engine lists its base model first, and then its adapters."""
-    if model is None or model in base_models(engines):
-        return None
-    if any(model in engine.models for engine in engines):
-        return model
-    return model.partition(":")[2].strip() or None
+def named_adapter(pool: Pool, model: str | None) -> str | None:
+    if model in pool.models:
+        return None if model in base_models(pool.engines) else model
+    return _split_name(pool, model)[1] or None
 
 
 def base_models(engines: Iterable[Engine]) -> set[str]:
+    """An engine lists its base model first, and then its adapters."""
     return {engine.models[0] for engine in engines if engine.models}
