@@ -31,7 +31,7 @@ PREPARE, READY = b":prepare", b":ready"
 
 OUTPUT = "output_token_ids"  # Among `kv_transfer_params`, from an API server to its own core.
 
-FailureReason = Literal["abort", "busy", "error"]
+FailureReason = Literal["abort", "adapter", "busy", "error"]
 
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 # For each token that is reported at one position: its logprob, its rank and its text.
@@ -69,6 +69,7 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True):
     prompt_logprobs: list[Logprobs | None] | None = None
     # The whole request's prompt tokens and output tokens so far. A router logs the last entry's.
     totals: tuple[_Index, _Index] | None = None
+    adapter_version: _Index = 0  # An engine that has another refuses to go on from the entry.
 
 
 class Reply(msgspec.Struct, array_like=True):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import msgspec
@@ -20,8 +21,9 @@ from kvferry.router.workers.mirror import Mirror, _facts
 from tests.cli.running import run
 from tests.router.health.cores import KEY, CoreRig
 from tests.router.health.test_orders import start_peer
-from tests.router.request.journal.test_moves import JournalStub
-from tests.router.stubs import answer, drop, until
+from tests.router.request.journal.test_moves import JournalStub, counted, failed_moves, text_of
+from tests.router.scripts import chat_events
+from tests.router.stubs import CHAT, Stub, answer, drop, stream, until
 
 
 class AdapterStub(JournalStub):
@@ -37,6 +39,9 @@ class AdapterStub(JournalStub):
             return web.json_response({}, status=500)
         cards = [{"id": name, "parent": "stub", "root": at} for name, at in self.adapters.items()]
         return web.json_response({"data": [{"id": one} for one in self.models] + cards})
+
+    def adapter_version(self, model):
+        return version_in(self.adapters.get(model, ""))
 
     async def behave(self, request):
         if request.path != adapters.PATH:
@@ -199,52 +204,105 @@ async def test_an_answer_is_resumed_only_with_the_weights_that_began_it(rig, str
     assert replayed == (0 if is_replaced else 3)
 
 
-@pytest.mark.parametrize("streams", [True, False])
-@pytest.mark.parametrize("cause", ["failure", "drain"])
-async def test_an_answer_does_not_go_on_with_weights_of_which_no_probe_has_told_yet(
-    rig, monkeypatch, streams, cause
-):
+def replace_through_another_router(rig):
+    for stub in rig.prefills + rig.decodes:
+        stub.adapters["a"] = versioned_path(AdapterOrder(2**50, "stub", "a", "/x"))
+
+
+@pytest.fixture
+async def unaware(rig, monkeypatch):
+    """A router with journals, whose probes no longer tell of the adapter `a`."""
     await rig.describe_all(journal=journal.VERSION)
     await rig.lora("load", "a", "/x")
     monkeypatch.setattr(EngineMonitor, "_take_models", lambda *_: None)
-    stubs = rig.prefills + rig.decodes
+    return rig
 
-    async def replace_through_another_router(request):
+
+def after_three_tokens(rig, act):
+    async def once(request):
         await rig.lora("list")  # By its end, the router has read the first tokens.
-        for stub in stubs:
-            stub.faults.clear()
-            stub.adapters["a"] = versioned_path(AdapterOrder(2**50, "stub", "a", "/x"))
-        if cause == "failure":
-            await drop(request)
-        else:
-            (source,) = (one for one in rig.decodes if one.active)
-            source.pauses_at[4] = asyncio.Event()
-            next(one for one in rig.pool.engines if one.url == source.url).draining = True
+        for stub in rig.decodes:
+            stub.faults.pop(3)
+        await act(request)
 
     for stub in rig.decodes:
-        stub.faults[3] = replace_through_another_router
-    body = (await rig.ask(model="a", max_tokens=6, stream=streams))[1]
-    assert (b"error" in body) == streams == (b"5 " not in body)
-    begun = sum(stub.replayed.count(0) for stub in stubs)
-    assert begun == (1 if streams else 2)
+        stub.faults[3] = once
 
 
-async def test_an_answer_does_not_go_on_with_weights_that_an_engine_does_not_tell(rig, monkeypatch):
-    monkeypatch.setattr("kvferry.router.request.retry.NOTICE_S", 0)
-    await rig.describe_all(journal=journal.VERSION)
-    await rig.lora("load", "a", "/x")
-
-    async def fail_and_stop_listing(request):
-        await rig.lora("list")  # By its end, the router has read the first tokens.
-        for stub in rig.prefills + rig.decodes:
-            stub.faults.clear()
-            stub.lists_models = False
+@pytest.mark.parametrize("streams", [True, False])
+async def test_an_answer_is_not_resumed_with_weights_of_which_no_probe_has_told(unaware, streams):
+    async def replace_and_fail(request):
+        replace_through_another_router(unaware)
         await drop(request)
 
+    after_three_tokens(unaware, replace_and_fail)
+    body = (await unaware.ask(model="a", max_tokens=6, stream=streams))[1]
+    assert (b"error" in body) == streams == (b"5 " not in body)
+    replayed = [count for stub in unaware.prefills + unaware.decodes for count in stub.replayed]
+    assert replayed == [0] * (1 if streams else 2)
+
+
+async def test_an_answer_that_began_with_such_weights_is_resumed(unaware):
+    replace_through_another_router(unaware)
+    after_three_tokens(unaware, drop)
+    assert text_of(await unaware.ask(model="a", max_tokens=6, stream=True)) == counted(range(6))
+
+
+@pytest.mark.parametrize("streams", [True, False])
+@pytest.mark.parametrize("is_replaced_first", [True, False])
+async def test_a_replacement_during_a_drain_costs_no_answer(unaware, streams, is_replaced_first):
+    """It stays on its engine, or has moved and keeps the weights that it got there."""
+    rig, may_go_on = unaware, asyncio.Event()
+
+    async def replace(_):
+        replace_through_another_router(rig)
+
+    async def drain(_):
+        (source,) = (one for one in rig.decodes if one.active)
+        source.pauses_at[4] = may_go_on
+        next(one for one in rig.pool.engines if one.url == source.url).draining = True
+        if is_replaced_first:
+            await replace(None)
+        for stub in rig.prefills + rig.decodes:
+            stub.faults["cutover"] = replace
+
+    after_three_tokens(rig, drain)
+    asked = asyncio.create_task(rig.ask(model="a", max_tokens=6, stream=streams))
+    if is_replaced_first:
+        await asyncio.wait_for(failed_moves(rig), 10)
+        may_go_on.set()
+    assert text_of(await asked) == counted(range(6))
+    assert (await rig.metrics()).get(("moves_total", "ok"), 0) == (not is_replaced_first)
+
+
+@pytest.mark.parametrize("change", [None, "replaced", "untold"])
+async def test_without_a_journal_the_router_asks_for_the_weights(rig, monkeypatch, change):
+    monkeypatch.setattr("kvferry.router.request.retry.NOTICE_S", 0)
+    await rig.lora("load", "a", "/x")
+    monkeypatch.setattr(EngineMonitor, "_take_models", lambda *_: None)
+    events = chat_events([[(at, "content", letter) for at, letter in enumerate("ferry")]])
+
+    async def begin_and_fail(request):
+        for stub in rig.prefills + rig.decodes:
+            stub.behave = partial(answering, stream(*events), stub)
+        await stream(*events[:3], change_and_drop)(request)
+
+    async def change_and_drop(request):
+        await until(lambda: rig.router._telemetry.scaling._histograms["ttft"])
+        if change == "replaced":
+            replace_through_another_router(rig)
+        for stub in rig.prefills + rig.decodes:
+            stub.lists_models = change != "untold"
+        await drop(request)
+
+    async def answering(act, stub, request):
+        is_prefill = not (await request.json()).get("stream")
+        return await (Stub.behave(stub, request) if is_prefill else act(request))
+
     for stub in rig.decodes:
-        stub.faults[3] = fail_and_stop_listing
-    body = (await rig.ask(model="a", max_tokens=6, stream=True))[1]
-    assert b"stream_cut" in body and b"2 " in body and b"3 " not in body
+        stub.behave = begin_and_fail
+    body = (await rig.ask(CHAT, model="a", stream=True))[1]
+    assert (b"stream_cut" in body) == bool(change) == (b'"y"' not in body)
 
 
 async def test_a_router_lists_an_order_that_its_probes_have_yet_to_bring(rig, monkeypatch):

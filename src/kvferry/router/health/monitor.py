@@ -49,13 +49,16 @@ class ModelList(msgspec.Struct):
 
     data: list[ModelCard]
 
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        return {one.id: str(one.root) for one in self.data if one.parent}
+
 
 async def read_adapter_version(client: ProbeClient, name: str) -> int | None:
     """Asks the engine now. It is 0 if the engine lists no such adapter, and None with no list."""
     with suppress(OSError, ValueError, RecursionError):
-        cards = msgspec.json.decode((await client.ask("/v1/models"))[1], type=ModelList).data
-        paths = (str(one.root) for one in cards if one.parent and one.id == name)
-        return version_in(next(paths, ""))
+        models = msgspec.json.decode((await client.ask("/v1/models"))[1], type=ModelList)
+        return version_in(models.adapter_paths.get(name, ""))
     return None
 
 
@@ -307,8 +310,9 @@ class EngineMonitor:
                     logger.debug("cannot read %s of %s: %s", path, self.engine, error)
 
     def _take_models(self, body: bytes) -> None:
-        self._models = msgspec.json.decode(body, type=ModelList).data
-        self.adapters.on_listed({one.id: str(one.root) for one in self._models if one.parent})
+        models = msgspec.json.decode(body, type=ModelList)
+        self._models = models.data
+        self.adapters.on_listed(models.adapter_paths)
         self._publish_models()
         if self.engine.state != "ready":  # Otherwise the metrics, which may know more, decide.
             self._detect("")

@@ -26,7 +26,6 @@ from kvferry.router.fleet import Fleet
 from kvferry.router.health.engine import Engine
 from kvferry.router.health.load import Reservation
 from kvferry.router.health.monitor import read_adapter_version
-from kvferry.router.request.journal.journal import Journal
 from kvferry.router.request.relay import KeepAlive, Relay
 from kvferry.router.request.resume import BaseResumer, Diverged
 from kvferry.router.request.retry import RetryPolicy, Stage
@@ -116,7 +115,7 @@ class RequestState:
         self._reservations: dict[Engine, Reservation] = {}
         self._is_resuming = self._has_moved = False
         self._last_output_s: float | None = None
-        self._adapter_version: int | None = 0  # On the engine that began the answer.
+        self._adapter_version: int | None = 0  # As probed on the engine that began the answer.
 
     @property
     def is_resumable(self) -> bool:
@@ -126,15 +125,17 @@ class RequestState:
     def engines_with_other_weights(self) -> set[Engine]:
         """Those that cannot continue the answer, since its adapter has been replaced."""
         ready, version = self.fleet.scheduler.ready(self.query), self._adapter_version
+        if (recorded := self._recorded_version) is not None:
+            # An older version may be only a late probe, and the engine will check for itself.
+            return {one for one in ready if (self._version_on(one) or 0) > recorded}
         return {one for one in ready if version is None or self._version_on(one) != version}
 
     def _version_on(self, engine: Engine) -> int | None:
         return engine.info.adapter_versions.get(self.query.model or "", 0)
 
     @property
-    def _has_output(self) -> bool:
-        is_journaled = isinstance(self.resumer, Journal) and self.resumer.can_resume()
-        return is_journaled or self.relay is not None
+    def _recorded_version(self) -> int | None:
+        return None if self.resumer is None else self.resumer.adapter_version
 
     async def _check_weights(self, engine: Engine) -> None:
         """Probes tell late of another router's order, so ask the engine that has the request now.
@@ -142,7 +143,7 @@ class RequestState:
         Versions only grow. If the engine still has the old one, it gave the request that one.
         """
         name, version = self.query.model, self._adapter_version
-        if name is None or name in engine.models[:1]:
+        if name is None or name in engine.models[:1] or self._recorded_version is not None:
             return
         latest = await read_adapter_version(self.fleet.probe_client(engine), name)
         if latest is None and name in engine.info.adapter_versions:
@@ -228,7 +229,7 @@ class RequestState:
         `name` is that of its span.
         """
         self.retry.on_send(engine)
-        if not (has_output := self._has_output) and stage == "required":
+        if not (has_begun := self.relay is not None) and stage == "required":
             self._adapter_version = self._version_on(engine)
         if reservation := self._reservations.pop(engine, None):
             reservation.on_send()
@@ -238,7 +239,7 @@ class RequestState:
         try:
             async with self.fleet.send(engine, span.parent_of(upstream), body, cost) as reply:
                 span.on_reply(reply.status)
-                if has_output and name == "decode":
+                if has_begun and name == "decode":
                     await self._check_weights(engine)
                 yield reply
         except BaseException as error:  # Also the client's hang-up.

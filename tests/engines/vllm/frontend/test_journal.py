@@ -5,13 +5,17 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from fastapi import FastAPI
+from vllm.lora.request import LoRARequest
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from kvferry.engines.vllm.frontend.channel import JournalChannel
 from kvferry.engines.vllm.frontend.journal import RequestJournal
 from kvferry.engines.vllm.frontend.middleware import Middleware
+from kvferry.errors import UsageError
 from kvferry.protocol import journal
+from kvferry.protocol.adapters import versioned_path
+from kvferry.protocol.messages import AdapterOrder
 
 
 @pytest.mark.parametrize(
@@ -54,3 +58,25 @@ async def test_a_resumed_batch_has_its_first_cached_count_whichever_prompt_is_re
     params = SamplingParams(output_kind=RequestOutputKind.DELTA)
     streams = [request.generate({"prompt_token_ids": [1]}, params, "id") for _ in range(2)]
     assert [one.num_cached_tokens for stream in streams[::-1] async for one in stream] == [0, 0]
+
+
+@pytest.mark.parametrize("is_move", [True, False])
+@pytest.mark.parametrize("version", [4, 6])
+async def test_a_journal_of_other_weights_is_refused_before_anything_runs(version, is_move):
+    async def received(_part):
+        return [journal.Entry(0, [journal.Delta(0, "", [5])], 0, 0, adapter_version=5)], is_move
+
+    async def say_failed(reason):
+        said.append(reason)
+
+    said, config = [], SimpleNamespace(model_config=SimpleNamespace(is_encoder_decoder=False))
+    request = RequestJournal(
+        SimpleNamespace(received=received, say_failed=say_failed), None, config
+    )
+    adapter = LoRARequest("a", 1, versioned_path(AdapterOrder(version, "base", "a", "/x")))
+    outputs = request.generate(
+        {"prompt_token_ids": [1]}, SamplingParams(), "id", lora_request=adapter
+    )
+    with pytest.raises(UsageError, match="another version"):
+        await anext(outputs)
+    assert said == ["adapter"]

@@ -24,6 +24,9 @@ class JournalStub(Stub):
         self.pauses_at, self.faults, self.replayed, self.spelling = {}, {}, [], "{} "
         self.refuses_replays = False
 
+    def adapter_version(self, model):
+        return 0
+
     async def _generate(self, request):
         if journal.HEADER not in request.headers:
             return await super()._generate(request)
@@ -42,7 +45,7 @@ class JournalStub(Stub):
             self.active -= 1
 
     async def _answer(self, request, response, body):
-        tokens, last = [], body["max_tokens"] - 1
+        tokens, last, version = [], body["max_tokens"] - 1, self.adapter_version(body.get("model"))
 
         def event(token):
             choice = {"index": 0, "text": self.spelling.format(token)}
@@ -58,8 +61,11 @@ class JournalStub(Stub):
             if block == journal.PREPARE:
                 await reach("prepare")
                 await response.write(journal.encode_ready(self.last_block))
+            elif (entry := journal.decode_entry(block)).adapter_version != version:
+                await response.write(journal.FAILED + b"adapter" + END)
+                return
             else:
-                tokens += journal.decode_entry(block).deltas[0].token_ids
+                tokens += entry.deltas[0].token_ids
                 await response.write(event(tokens[-1]))
         self.replayed.append(len(tokens))
         await reach("cutover")
@@ -68,7 +74,7 @@ class JournalStub(Stub):
                 await self.pauses_at[token].wait()
             await reach(token)
             tokens.append(token)
-            entry = Entry(0, [Delta(0, "", [token])], 0, 0)
+            entry = Entry(0, [Delta(0, "", [token])], 0, 0, adapter_version=version)
             await response.write(journal.encode(entry) + event(token))
         whole = {"choices": [{"text": counted(tokens), "finish_reason": "length"}]}
         reply = Reply(200, {"content-type": "application/json"}, json.dumps(whole).encode())

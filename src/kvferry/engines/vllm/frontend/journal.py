@@ -19,6 +19,7 @@ from vllm.utils.async_utils import merge_async_iterators
 from kvferry.engines.vllm.frontend.channel import JournalChannel
 from kvferry.engines.vllm.validation import check_output
 from kvferry.errors import UsageError
+from kvferry.protocol.adapters import version_in
 from kvferry.protocol.journal import OUTPUT, CheckedOutput, Delta, Entry, LastBlock, Logprobs
 
 T = TypeVar("T")
@@ -34,6 +35,10 @@ class _Sample:
     is_finished: bool = False
 
 
+class _OtherWeights(UsageError):
+    """The journal was begun with another version of the request's adapter."""
+
+
 class RequestJournal:
     """One HTTP request. vLLM calls `generate` for each of its prompts, before it reads any."""
 
@@ -43,7 +48,7 @@ class RequestJournal:
         self.channel, self.generate_on_engine, self.config = channel, generate, config
         self._is_resumed = self._has_output = False
         self._prompts = self._prepared = 0
-        self._prompt_tokens = self._new_tokens = 0
+        self._prompt_tokens = self._new_tokens = self._adapter_version = 0
         self._replayed_tokens: dict[int, int] = {}  # In each part of the journal that it was sent.
 
     def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> Outputs:
@@ -53,6 +58,8 @@ class RequestJournal:
             params = copy.copy(params)
             params.output_kind = RequestOutputKind.DELTA
             params.stream_interval = _UNSTREAMED_INTERVAL
+        if (adapter := options.get("lora_request")) is not None:
+            self._adapter_version = version_in(adapter.lora_path)
         one = _Prompt(self, self._prompts, prompt, params, request_id, options)
         self._prompts += 1
         self._prompt_tokens += len(one.token_ids)
@@ -65,6 +72,8 @@ class RequestJournal:
             for part in count():
                 entries, is_prepare = await self.channel.received(part)
                 self._is_resumed |= bool(entries) or is_prepare
+                if entries and entries[0].adapter_version != self._adapter_version:
+                    raise _OtherWeights("the answer began with another version of its adapter")
                 if part not in self._replayed_tokens:
                     self._replayed_tokens[part] = sum(map(_count_tokens, entries))
                 own = [one for one in entries if one.prompt == prompt.number]
@@ -88,6 +97,9 @@ class RequestJournal:
                             yield await self._record(prompt.number, output)
                 async for output in outputs:
                     yield await self._record(prompt.number, output)
+        except _OtherWeights:
+            await self.channel.say_failed("adapter")
+            raise
         except Exception as error:
             # Once an answer has begun, an API may word a fault as if the answer had ended.
             if self._has_output or self._is_resumed:
@@ -113,6 +125,7 @@ class RequestJournal:
         entry = _entry_of(number, output)
         self._new_tokens += _count_tokens(entry)
         entry.totals = self._prompt_tokens, sum(self._replayed_tokens.values(), self._new_tokens)
+        entry.adapter_version = self._adapter_version
         await self.channel.record(entry, at_once=is_awaited)
         return output
 

@@ -4,7 +4,7 @@ import zlib
 from bisect import bisect_right
 from contextlib import suppress
 
-from kvferry.protocol.journal import END, decode_entry
+from kvferry.protocol.journal import END, Entry, decode_entry
 from kvferry.router.api.usage import TokenCounts
 from kvferry.router.request.resume.base import BaseResumer
 
@@ -70,6 +70,10 @@ class Journal(BaseResumer):
     def only_records(self) -> bool:
         return True
 
+    @property
+    def adapter_version(self) -> int | None:
+        return last.adapter_version if (last := self._last_entry()) else None
+
     def add_entries(self, entries: bytes) -> None:
         self._latest = entries or self._latest
         if self._is_dropped:
@@ -95,11 +99,10 @@ class Journal(BaseResumer):
         return self.outputs > 0
 
     def fill_counts(self, known: TokenCounts) -> TokenCounts:
-        with suppress(ValueError):
-            last = decode_entry(self._latest.removesuffix(END).rpartition(END)[2])
-            prompt, completion = last.totals or (None, None)
-            return known.filled_from(TokenCounts(prompt, completion, last.cached_tokens))
-        return known
+        if (last := self._last_entry()) is None:
+            return known
+        prompt, completion = last.totals or (None, None)
+        return known.filled_from(TokenCounts(prompt, completion, last.cached_tokens))
 
     def change_strategy(self) -> bool:
         """A request whose client has nothing yet can start again."""
@@ -108,6 +111,11 @@ class Journal(BaseResumer):
         self._clear()
         self.was_replayed, self._latest = False, b""
         return True
+
+    def _last_entry(self) -> Entry | None:
+        with suppress(ValueError):
+            return decode_entry(self._latest.removesuffix(END).rpartition(END)[2])
+        return None
 
     def _clear(self) -> None:
         self.entries, self.events = CompressedLog(), CompressedLog()

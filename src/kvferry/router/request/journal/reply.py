@@ -199,7 +199,9 @@ def _is_entry(block: bytes) -> bool:
     return block.startswith(wire.ENTRY)
 
 
-def _failure(reason: bytes) -> UpstreamError:
+def _failure(reason: bytes) -> UpstreamError | Diverged:
+    if reason == b"adapter":
+        return Diverged("it has another version of the request's adapter")
     if reason == b"busy":
         return EngineBusy(503)
     if reason == b"abort":

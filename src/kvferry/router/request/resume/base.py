@@ -24,6 +24,11 @@ class BaseResumer(ABC):
         """Whether `filter` returns tokens as they are, in the present attempt."""
         return False
 
+    @property
+    def adapter_version(self) -> int | None:
+        """That of the answer so far, if an engine that resumes it will compare its own."""
+        return None
+
     @abstractmethod
     def filter(self, data: bytes) -> bytes:
         """Turn an engine's whole events into the client's, which must then be written."""
