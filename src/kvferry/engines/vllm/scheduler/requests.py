@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 import torch
 
+from kvferry.protocol.adapters import version_in
 from kvferry.protocol.coordinator import BindingInputs
 from kvferry.protocol.forcing import forcing_params, read_forcing
 
@@ -43,8 +44,9 @@ def adapter_of(request: Any) -> int | None:
 
 def prefix_root(request: Any) -> bytes:
     """What the chain of a request's prefix digests begins with."""
-    adapter = request.lora_request and request.lora_request.lora_name
-    parts = "prefix", _text(request.cache_salt or None), _text(adapter)
+    lora = request.lora_request
+    adapter = lora and (_text(lora.lora_name), str(version_in(lora.lora_path)))
+    parts = "prefix", _text(request.cache_salt or None), adapter
     return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
 
 
