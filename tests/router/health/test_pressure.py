@@ -43,7 +43,8 @@ async def test_requests_wait_in_the_router_and_go_by_priority(rig):
     finish.set()
     assert {status for status, _ in await asyncio.gather(rig.first, *asks)} == {200}
     assert [body.get("user") for body in rig.decode.bodies] == [None, 2, 1, 0]
-    assert all(body["kv_transfer_params"]["router_cancels"] for body in rig.decode.bodies)
+    params = [body["kv_transfer_params"] for body in rig.decode.bodies]
+    assert all(one["router_cancels"] and one["only_prompt"] for one in params)
     assert (await rig.metrics())["queue_wait_seconds_count", "stub", "decode"] == 4
     assert {(e.load.seqs, e.load.tokens, e.load.work) for e in rig.pool.engines} == {(0, 0, 0)}
 

@@ -80,6 +80,12 @@ def test_other_weights_are_refused(make_pair, models):
     check_refused_by_binding(make_pair({"model": models.llama(seed=1)}))
 
 
+def test_other_inputs_end_the_offer_if_the_router_says_that_no_other_prompt_reads_it(pair):
+    params = pair.offer() | {"only_prompt": True}
+    assert pair.answer(params, cache_salt="theirs").external_tokens == 0
+    pair.settle(pulls={"binding": 1}, offers={"cancelled": 1})
+
+
 def test_other_config_overrides_are_refused(make_pair):
     check_refused_by_binding(make_pair({"hf_overrides": {"rms_norm_eps": 1e-3}}))
 

@@ -10,6 +10,8 @@ from vllm.v1.core.sched.interface import PauseState
 
 from kvferry import new_id
 from kvferry.protocol import prefix_offers
+from kvferry.protocol.adapters import versioned_path
+from kvferry.protocol.messages import AdapterOrder
 from kvferry.protocol.prefix_keys import PrefixHints
 from kvferry.protocol.tickets import Endpoint
 from tests.engines.vllm.scheduler.conversations import check_conversations
@@ -152,6 +154,14 @@ def test_other_weights_are_refused(make_pair, models):
     settle(pair, {"binding": 1}, {"cancelled": 1})
 
 
+def test_an_offer_of_other_weights_ends_though_its_pull_never_begins(make_pair, models):
+    pair = make_pair({"model": models.llama(seed=1)})
+    offer_to(pair, first_turn(pair.prefill))
+    scheduler_of(pair.decode).fetches.is_waiting(pair.decode.scheduler.requests["asking"], 0, 0)
+    pair.decode.abort("asking")
+    settle(pair, {"unneeded": 1}, {"cancelled": 1})
+
+
 def test_blocks_from_before_a_weight_update_are_never_offered(pair):
     prompt = first_turn(pair.prefill)
     pair.prefill.core.collective_rpc("reload_weights")  # It reaches every engine of a process.
@@ -199,6 +209,23 @@ def test_blocks_of_a_replaced_adapter_are_never_offered(pair, models, new_id):
     assert fetch(pair, prompt, lora_request=adapter).external_tokens == 0
     assert fetch(pair, base).external_tokens == CACHED
     settle(pair, {"ok": 2, "miss": 1}, {"pulled": 2, "weights": 1})
+
+
+def test_each_version_of_an_ordered_adapter_finds_only_its_own_blocks(pair, models):
+    def load(version):
+        path = versioned_path(AdapterOrder(version, "base", "tuned", str(models.lora())))
+        adapter = LoRARequest("tuned", version, path)
+        for engine in (pair.prefill, pair.decode):
+            weights = own(engine.workers[0].connector)._worker._weights
+            weights.on_adapter_loaded(adapter, f"version {version}")
+        return adapter
+
+    old, new, newest = map(load, (1, 2, 3))
+    for adapter in (old, new):
+        prompt = first_turn(pair.prefill, lora_request=adapter)[:70]
+    found = [fetch(pair, prompt, lora_request=one).external_tokens for one in (newest, old, new)]
+    assert found == [0, 64, 64]
+    settle(pair, {"ok": 2, "miss": 1}, {"pulled": 2})
 
 
 def test_blocks_that_a_step_has_yet_to_write_are_not_offered(make_pair, start):

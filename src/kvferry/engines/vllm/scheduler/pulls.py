@@ -185,9 +185,7 @@ class PullScheduler:
             self._uncounted[request] = ended, span, time.monotonic() + _ABORT_GRACE_S
         else:
             self._count_failed_pull(ended, span)
-        # A release names the reader's own binding. A prefix's offer has no other reader.
-        is_unbound = cause.code == Failure.BINDING and ended.began.inputs.is_prefix
-        if (cause.code in _UNRELEASED or is_unbound) and isinstance(ended.began, ReservePull):
+        if isinstance(ended.began, ReservePull) and _needs_cancel(ended):
             self._context.coordinator.cancel_handoff(ended.began.ticket)
         if load is not None and not request.is_finished():
             self.failed.add(request.request_id)
@@ -235,6 +233,19 @@ class PullScheduler:
             code,
             detail,
         )
+
+
+def _needs_cancel(ended: HandoffResult[Any]) -> bool:
+    """A release names the reader's own binding, and so misses an offer that has another.
+
+    A cancel ends all of a handoff's offers, so no other reader may be able to use them.
+    """
+    code = ended.verdict.cause.code
+    if code in _UNRELEASED:
+        return True
+    if ended.began.inputs.is_prefix:  # It has one reader, which may never have compared bindings.
+        return code in (Failure.BINDING, Failure.CANCELLED)
+    return code == Failure.BINDING and transfer_params(ended.request).get("only_prompt") is True
 
 
 def _counter(is_fetch: bool) -> str:

@@ -95,4 +95,5 @@ def decode_body(
     params = {**(prefill.params if prefill else {}), **hints, **body.transfer_params}
     if prefill and can_cancel:
         params["router_cancels"] = True  # So a busy engine leaves the offer for the next one.
+        params["only_prompt"] = body.prompts == 1
     return body.encoded({TRANSFER_PARAMS: params} if params else {})
