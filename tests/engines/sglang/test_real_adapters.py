@@ -24,7 +24,7 @@ def test_an_adapter_is_loaded_replaced_and_unloaded(
         return own_sglang_engines.start(models.llama(), role, *FLAGS, *flags, env=env)
 
     def lora(*words):
-        return run("lora", *words, "--url", router.http.base_url)
+        return run("lora", *words, "--url", other.http.base_url)
 
     def load(seed):
         shutil.copytree(models.lora(seed), tmp_path / "adapter", dirs_exist_ok=True)
@@ -36,13 +36,17 @@ def test_an_adapter_is_loaded_replaced_and_unloaded(
     plain = start(None, "--lora-paths", f"tuned={models.lora()}")
     prefill, decode = start("prefill"), start("decode")
     body = GREEDY | {"model": "tiny:tuned", "prompt": random_prompt(100)}
-    with routed(plain, [prefill], [decode], tmp_path) as router:
+    (folder := tmp_path / "other").mkdir()
+    with (
+        routed(plain, [prefill], [decode], tmp_path, "--workers", 2) as router,
+        routed(plain, [prefill], [decode], folder) as other,  # It gets the orders.
+    ):
         base = router.check(COMPLETIONS, body | {"model": "tiny"})
         load(seed=1)
-        other = gist_of(router.http.post(COMPLETIONS, json=body))
+        earlier = gist_of(router.http.post(COMPLETIONS, json=body))
         load(seed=0)
         tuned = router.check(COMPLETIONS, body)
-        assert len({one["texts"][0] for one in (base, other, tuned)}) == 3
+        assert len({one["texts"][0] for one in (base, earlier, tuned)}) == 3
         decode.wait_metric(PULLED, 300)
 
         code, output = lora("load", "tuned", tmp_path / "typo")
