@@ -1,22 +1,16 @@
 """`kvferry lora` on real vLLM engines, beside a single engine that started with the adapter."""
 
-import json
-import random
 import shutil
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import count
-from threading import Event
 
-import httpx
 import pytest
 
 from tests.cli.running import run
 from tests.launch.command import Command
-from tests.router.real_fleet import EXTERNAL, PULLED, SECRET, drain
+from tests.router.real_fleet import EXTERNAL, PULLED, SECRET
+from tests.router.replacements import SEEDS, Replacements
 from tests.support.handoffs import connector
 from tests.support.models import random_prompt
-from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -72,89 +66,33 @@ def test_an_adapter_is_loaded_replaced_in_its_directory_and_unloaded(
     assert complete(fleet.routed, "fresh").status_code == 404
 
 
-def answer(url, model, prompt, stream=False):
-    body = {"model": model, "prompt": prompt, "temperature": 0, "max_tokens": 60, "stream": stream}
-    reply = httpx.post(f"{url}/v1/completions", json=body | {"ignore_eos": True}, timeout=300)
-    assert reply.status_code == 200 and '"error"' not in reply.text, reply.text
-    events = [one.removeprefix("data: ") for one in reply.text.split("\n\n") if "{" in one]
-    return "".join(json.loads(one)["choices"][0]["text"] for one in events)
-
-
 @pytest.mark.long
 @pytest.mark.timeout(900)
 def test_each_answer_has_one_set_of_weights_through_replacements_drains_and_full_caches(
     engines, models, tmp_path, monkeypatch
 ):
+    def start(*more, **options):
+        flags = "--served-model-name", "tiny", "--enable-lora", "--max-cpu-loras", 4
+        stack.callback((engine := engines.start(models.llama(), *flags, *more, **options)).kill)
+        return engine
+
+    def start_router(workers):
+        words = ["router", "--port", 0, "--workers", workers, "--sse-keep-alive-interval", 0.2]
+        words += ["--prefill", prefill.url, "--decode", *(engine.url for engine in decodes)]
+        (folder := tmp_path / f"router-{workers}").mkdir()
+        router = stack.enter_context(Command(words, folder, SECRET))
+        router.wait_for(r"(?s)is ready.*is ready.*is ready")
+        return router.wait_for(r"serving at (\S+)/v1")[1]
+
     monkeypatch.setenv("KVFERRY_SECRET", SECRET["KVFERRY_SECRET"])
-    seeds, prompts = range(3), [random_prompt(100 + 40 * seed, seed) for seed in range(6)]
-    flags = "--served-model-name", "tiny", "--enable-lora", "--max-cpu-loras", 4
     small = "--block-size", 32, "--num-gpu-blocks-override", 24, "--max-model-len", 512
-    modules = "--lora-modules", *(f"{seed}={models.lora(seed)}" for seed in seeds)
-    kv, stop = connector(host="127.0.0.1"), Event()
-    # Each load's seed. A request may get any from the last that had returned when it began.
-    begun, returned, checked = [], [], []
-
-    def load(router, seed):
-        begun.append(seed)
-        code, output = run("lora", "load", "tuned", models.lora(seed), "--url", router.url)
-        assert code == 0 and "on 3 of 3 engines" in output, output
-        returned.append(seed)
-
-    def client(number):
-        rng = random.Random(number)
-        while not stop.is_set():
-            at, first = rng.randrange(len(prompts)), len(returned) - 1
-            text = answer(rng.choice(routers).url, "tuned", prompts[at], rng.random() < 0.5)
-            assert text in [right[seed][at] for seed in begun[first:]], (at, begun[first:])
-            checked.append(text)
-
-    def serve(more):
-        wanted = len(checked) + more
-        wait_until(lambda: len(checked) >= wanted or any(c.done() for c in clients), "answers", 300)
-        for ended in filter(Future.done, clients):
-            ended.result()
-
-    def total(name):
-        return sum(httpx.get(f"{router.url}/status").json()[name] for router in routers)
-
     with ExitStack() as stack:
-        plain = engines.start(models.llama(), *flags, *modules)
-        fleet = [engines.start(models.llama(), *flags, *small, kv=kv, env=SECRET) for _ in range(3)]
-        for engine in (plain, *fleet):
-            stack.callback(engine.kill)
+        plain = start("--lora-modules", *(f"{seed}={models.lora(seed)}" for seed in SEEDS))
+        fleet = [start(*small, kv=connector(host="127.0.0.1"), env=SECRET) for _ in range(3)]
         prefill, *decodes = (engine.wait_ready() for engine in fleet)
-        plain.wait_ready()
-        right = [[answer(plain.url, str(seed), one) for one in prompts] for seed in seeds]
-        assert len({text for texts in right for text in texts}) == len(seeds) * len(prompts)
-        words = ["router", "--port", 0, "--sse-keep-alive-interval", 0.2, "--prefill", prefill.url]
-        words += ["--decode", *(engine.url for engine in decodes)]
-        routers = []
-        for workers in (1, 2):
-            (folder := tmp_path / f"router-{workers}").mkdir()
-            router = stack.enter_context(Command([*words, "--workers", workers], folder, SECRET))
-            router.url = router.wait_for(r"serving at (\S+)/v1")[1]
-            router.wait_for(r"(?s)is ready.*is ready.*is ready")
-            routers.append(router)
-        load(routers[0], 0)
-        wait_until(lambda: "tuned" in httpx.get(f"{routers[1].url}/v1/models").text, "the adapter")
-        with ThreadPoolExecutor(6) as pool:
-            clients = [pool.submit(client, number) for number in range(6)]
-            try:
-                for number in count(1):
-                    serve(6)
-                    router, draining = routers[number % 2], decodes[number // 2 % 2]
-                    drain(router.url, draining)
-                    load(router, number % len(seeds))
-                    serve(4)
-                    drain(router.url, draining, False)
-                    is_full = any(engine.metric(PREEMPTED) for engine in decodes)
-                    if number >= 12 and is_full and total("moves"):
-                        break
-            finally:
-                stop.set()
-            for one in clients:
-                one.result()
-        assert total("handoffs") and not total("errors")
+        load = Replacements([start_router(1), start_router(2)], plain.wait_ready(), models)
+        load.run(decodes, lambda: load.total("moves") and any(e.metric(PREEMPTED) for e in fleet))
+        assert not load.total("errors")
         assert all(engine.metric(PULLED, **EXTERNAL) for engine in decodes)
         for engine in fleet:
             engine.wait_metric("kvferry_held_blocks", 0)

@@ -7,6 +7,7 @@ import pytest
 from tests.cli.running import run
 from tests.engines.sglang.pair import ADMIN
 from tests.engines.sglang.routed import COMPLETIONS, GREEDY, PULLED, SECRET, gist_of, routed
+from tests.router.replacements import SEEDS, Replacements
 from tests.support.models import random_prompt
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
@@ -54,3 +55,26 @@ def test_an_adapter_is_loaded_replaced_and_unloaded(
         assert gist_of(router.http.post(COMPLETIONS, json=body))["texts"] == tuned["texts"]
         assert lora("unload", "tuned")[0] == 0
         assert router.http.post(COMPLETIONS, json=body).status_code == 400
+
+
+def test_each_answer_has_one_set_of_weights_through_replacements_and_drains(
+    own_sglang_engines, models, tmp_path, monkeypatch
+):
+    def start(role, *flags):
+        return own_sglang_engines.start(models.llama(), role, *FLAGS, *flags, env=env)
+
+    for name, value in (env := SECRET | ADMIN).items():
+        monkeypatch.setenv(name, value)
+    plain = start(None, "--lora-paths", *(f"{seed}={models.lora(seed)}" for seed in SEEDS))
+    prefill, *decodes = map(start, ("prefill", "decode", "decode"))
+    (folder := tmp_path / "other").mkdir()
+    with (
+        routed(plain, [prefill], decodes, tmp_path, "--workers", 2) as router,
+        routed(plain, [prefill], decodes, folder) as other,
+    ):
+        urls = [str(one.http.base_url) for one in (router, other)]
+        load = Replacements(urls, plain, models, "tiny:")
+        load.run(decodes, lambda: load.total("moves"))
+        assert not load.total("errors")
+        assert all(engine.metric(PULLED) for engine in decodes)
+        prefill.wait_metric("kvferry_held_blocks", 0)

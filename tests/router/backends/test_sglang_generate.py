@@ -10,6 +10,7 @@ from kvferry.router.admin import control
 from kvferry.router.api.routes import SGLANG_ONLY
 from kvferry.router.api.sse import named
 from kvferry.router.backends.sglang import migration
+from kvferry.router.health.adapters import AdapterLoader
 from tests.router.scripts import event
 from tests.router.sglang_stubs import CURRENT_BACKEND, FAILED, continued, error, error_event
 from tests.router.stubs import COMPLETIONS, DONE, answer, hang, stream, until, wait_for
@@ -147,6 +148,22 @@ async def test_however_an_adapter_is_named_it_is_served_only_where_it_is_listed(
         assert (await sglang.ask(COMPLETIONS, **{"prompt": str(number)} | fields))[0] == 200
         assert await generate(sglang, model=None, text=str(number), lora_path="a")
     assert not lacking.bodies
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.parametrize(
+    ("name", "wait_s", "status"), [("a", 9, 200), ("a", 0, 503), ("b", 9, 400)]
+)
+async def test_a_request_waits_only_for_an_adapter_that_is_being_replaced(
+    sglang, monkeypatch, role, name, wait_s, status
+):
+    monkeypatch.setattr(AdapterLoader, "ordered", {"a"})
+    monkeypatch.setattr("kvferry.router.request.retry.BACK_OFF_S", 0.001)
+    await sglang.start(engine_wait_s=wait_s, max_attempts=1)
+    refusal = error(400, f"Got LoRA adapter that has never been loaded: {name}")
+    getattr(sglang, role).script += [answer(400, refusal)] * 3
+    assert (await sglang.ask(COMPLETIONS, model=f"stub:{name}", prompt="x"))[0] == status
+    assert not any(engine.failures for engine in sglang.pool.engines)
 
 
 async def test_messages_go_only_to_engines_that_report_an_abort(sglang):

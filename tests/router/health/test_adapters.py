@@ -164,7 +164,8 @@ async def test_a_load_that_hangs_stops_neither_probes_nor_the_other_models(rig, 
     await until(lambda: len(rig.pool.ready("a")) == 4)
 
 
-async def test_a_trial_that_ends_after_the_router_gave_up_is_not_served(rig):
+async def test_a_trial_that_ends_after_the_router_gave_up_is_not_served(rig, monkeypatch):
+    monkeypatch.setattr("kvferry.router.health.adapters.ORDER_DELAY_S", 3600)
     await rig.lora("load", "a", "/x")
 
     async def load_and_drop(request):
@@ -177,6 +178,18 @@ async def test_a_trial_that_ends_after_the_router_gave_up_is_not_served(rig):
     await until(lambda: rig.having("a") == {stub.url for stub in rig.decodes})
     assert "a load that never completed" in (await rig.lora("list"))[1]
     assert (await rig.lora("load", "a", "/x"))[0] == 0 and len(rig.pool.ready("a")) == 3
+
+
+async def test_weights_that_are_ahead_are_served_while_their_order_may_be_on_its_way(
+    rig, monkeypatch
+):
+    await rig.lora("load", "a", "/x")
+    replace_through_another_router(rig)
+    await until(lambda: all(one.info.adapter_versions["a"] == 2**50 for one in rig.pool.engines))
+    assert (await rig.ask(model="a"))[0] == 200
+    monkeypatch.setattr("kvferry.router.health.adapters.ORDER_DELAY_S", 0)
+    await until(lambda: not rig.having("a"))
+    assert (await rig.ask(model="a"))[0] == 503
 
 
 @pytest.mark.parametrize("streams", [True, False])

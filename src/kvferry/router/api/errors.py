@@ -54,8 +54,8 @@ def internal_error() -> ApiError:
     return ApiError(500, "internal_error", "The router failed on this request.")
 
 
-def no_engine() -> ApiError:
-    return ApiError(503, "no_engine", "No engine is ready. Try again shortly.")
+def no_engine(reason: str = "No engine is ready.") -> ApiError:
+    return ApiError(503, "no_engine", f"{reason} Try again shortly.")
 
 
 def model_not_found(model: str) -> ApiError:

@@ -16,6 +16,8 @@ from kvferry.router.health.engine import Engine
 
 LOAD_TIMEOUT_S = 120.0
 FIRST_RETRY_S = 5.0
+# An engine may list an order's weights so long before a probe brings the order.
+ORDER_DELAY_S = 4.0
 _MAX_RETRY_S = 300.0
 _AHEAD = "it has the weights of a load that never completed, so load or unload the adapter again"
 
@@ -57,6 +59,8 @@ class AdapterLoader:
         self._lock = asyncio.Lock()
         self.listed: Listed = {}
         self.changing: str | None = None  # The adapter that it is being given an order for.
+        self._listed_at_s: dict[str, float] = {}  # When each of its paths first was.
+        self._given_up_version = 0  # Of the last trial here that failed.
         self._is_in_doubt = False
         self._tried: object = self._wanted  # When all orders were last tried.
         # Not checked again while the engine is up, since SGLang evicts and reloads by itself.
@@ -71,6 +75,11 @@ class AdapterLoader:
     @property
     def untried(self) -> set[AdapterOrder]:
         return self._orders() - self._done - self._failures.keys()
+
+    @property
+    def ordered(self) -> set[str]:
+        """The adapters that the engine is to have."""
+        return {order.name for order in self._orders() if order.path}
 
     @property
     def withheld(self) -> frozenset[str]:
@@ -91,7 +100,8 @@ class AdapterLoader:
         self._is_in_doubt = True
 
     def on_listed(self, listed: Listed) -> None:
-        self.listed = listed
+        self.listed, now_s = listed, time.monotonic()
+        self._listed_at_s = {path: self._listed_at_s.get(path, now_s) for path in listed.values()}
         if self._is_in_doubt:
             self._is_in_doubt, self._tried = False, None
             self._done = {order for order in self._orders() if _has(listed, order)}
@@ -123,6 +133,7 @@ class AdapterLoader:
                 self.table.merge([order])
                 self._publish()
         except AdapterRefused:
+            self._given_up_version = order.version
             self._publish()
             self.doubt()  # SGLang may have lost the adapter's earlier weights.
             with suppress(AdapterRefused, OSError):
@@ -166,7 +177,10 @@ class AdapterLoader:
     def _is_ahead(self, name: str) -> bool:
         """Its trial of an order ended after the router had given up, or had died."""
         order = self.table.get(next(iter(self._engine.models), ""), name)
-        return order is not None and version_in(self.listed.get(name, "")) > order.version
+        if order is None or version_in(path := self.listed.get(name, "")) <= order.version:
+            return False
+        is_overdue = time.monotonic() >= self._listed_at_s[path] + ORDER_DELAY_S
+        return is_overdue or version_in(path) == self._given_up_version
 
     def _may_retry(self, order: AdapterOrder) -> bool:
         return order not in self._failures or time.monotonic() >= self._failures[order].retry_at_s

@@ -66,7 +66,7 @@ class EngineInfo:
     details: Any = None  # What its backend's `describe` returned.
     priority_sign: int = 1  # -1 if it serves higher values of `priority` first.
     models: list[str] = field(default_factory=list)
-    # Of the orders that loaded its adapters, or 0. None while one is being replaced.
+    # Of the orders that loaded its adapters, or 0. None while one is being loaded or replaced.
     adapter_versions: dict[str, int | None] = field(default_factory=dict)
     withheld: frozenset[str] = frozenset()  # Adapters that it must not be asked for.
     metrics: EngineMetrics = field(default_factory=EngineMetrics)

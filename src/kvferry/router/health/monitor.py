@@ -320,7 +320,8 @@ class EngineMonitor:
     def _publish_models(self) -> None:
         listed, withheld = self.adapters.listed, self.adapters.withheld
         hidden = withheld & listed.keys()
-        versions: dict[str, int | None] = {name: version_in(path) for name, path in listed.items()}
+        versions: dict[str, int | None] = dict.fromkeys(self.adapters.ordered)
+        versions |= {name: version_in(path) for name, path in listed.items()}
         if self.adapters.changing is not None:
             versions[self.adapters.changing] = None
         self.engine.update(

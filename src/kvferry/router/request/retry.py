@@ -72,7 +72,7 @@ class RetryPolicy:
             query.roles if query.handoff == "required" else (None,)
         )
         self._down_counts: dict[Engine, int] = {}  # When each was last sent this request.
-        self._exhausted = False
+        self._exhausted = self._awaits_adapter = False
         self._failures: list[_Failure] = []
         self.on_progress()
         # Only a new request may be shed. One that has lost its engine waits for another.
@@ -132,6 +132,10 @@ class RetryPolicy:
     def on_exhausted(self) -> None:
         self._exhausted = True
 
+    def on_adapter_missing(self) -> None:
+        """An engine refused the request between unloading its adapter and loading the next."""
+        self._awaits_adapter, self.may_shed = True, False
+
     def on_diverged(self, engine: Engine) -> None:
         """The engine could not continue the stream that the client has."""
         self._query.unsuited.add(engine)
@@ -160,6 +164,9 @@ class RetryPolicy:
         """How long to pause, and the error if the request has waited too long already."""
         if self._unpaid and self._unpaid.was_planned:
             self._waited_s, self._unpaid = 0.0, None
+        if self._awaits_adapter:
+            self._awaits_adapter = False
+            return self._back_off_s(), no_engine("The request's adapter is being replaced.")
         if lacking := self._lacking_roles():
             if not (ready := set(self._scheduler.ready(self._query, lacking[0]))):
                 return _POLL_S, no_engine()

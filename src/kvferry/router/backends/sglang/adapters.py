@@ -1,6 +1,7 @@
 """Gives an SGLang engine an order for a LoRA adapter, through SGLang's own routes."""
 
 import os
+import re
 from dataclasses import replace
 
 import msgspec
@@ -12,6 +13,11 @@ from kvferry.router.health.adapters import AdapterRefused
 from kvferry.router.upstream.probe import ProbeClient
 
 ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"  # SGLang's own, which its servers and clients read.
+
+# The second is for a request that an unload overtakes. /v1/responses puts a status first.
+NOT_LOADED = re.compile(
+    rb'"message": ?"(\d+: )?(Got LoRA adapter that has never|The following requested LoRA adapters)'
+)
 
 
 class _Refusal(msgspec.Struct):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from aiohttp import web
 
 from kvferry.protocol.messages import AdapterOrder
-from kvferry.router.api import sse
 from kvferry.router.api.body import Body
 from kvferry.router.api.endpoints import Messages
 from kvferry.router.api.errors import ApiError, no_engine
@@ -21,6 +20,7 @@ from kvferry.router.backends.sglang.models import (
     base_models,
     check_model,
     listed_name,
+    lora_path_of,
     named_adapter,
 )
 from kvferry.router.backends.sglang.runner import PromptPlacement, SglangRunner
@@ -68,7 +68,7 @@ class SglangBackend(EngineBackend):
         return isinstance(request.body.api, Generate) or super().accepts(request)
 
     def model_of(self, body: Body) -> str | None:
-        return listed_name(self.fleet.pool, super().model_of(body), _lora_path(body))
+        return listed_name(self.fleet.pool, super().model_of(body), lora_path_of(body))
 
     def priority_sign(self, details: ServerInfo) -> int:
         return 1 if details.schedule_low_priority_values_first else -1
@@ -126,16 +126,11 @@ class SglangBackend(EngineBackend):
         if body.model is None and len(base_models(engines)) > 1:
             raise ApiError(400, "invalid_body", "There are several models, so name one in `model`.")
         adapter = named_adapter(pool, body.model)
-        if adapter and adapter != _lora_path(body):
+        if adapter and adapter != lora_path_of(body):
             message = "/generate would ignore the adapter in `model`, so name it in `lora_path`."
             raise ApiError(400, "invalid_body", message)
         if not self.can_serve(self.model_of(body)):
             raise no_engine()
-
-
-def _lora_path(body: Body) -> str:
-    """A batch's list is split before its prompts are routed."""
-    return next(sse.decoded_whole(body.raw("lora_path"), str), "") if body.has("lora_path") else ""
 
 
 def _serves_messages(engine: Engine) -> bool:

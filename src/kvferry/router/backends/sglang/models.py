@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from kvferry.router.api import sse
+from kvferry.router.api.body import Body
 from kvferry.router.api.errors import model_not_found
 from kvferry.router.health.engine import Engine
 from kvferry.router.scheduling.pool import Pool
@@ -21,6 +23,11 @@ def listed_name(pool: Pool, model: str | None, lora_path: str = "") -> str | Non
     can_serve = {engine.role for engine in having} >= {"prefill", "decode"}
     needs_them = can_serve or adapter in pool.withheld
     return adapter if needs_them and all(base in engine.models for engine in having) else base
+
+
+def lora_path_of(body: Body) -> str:
+    """A batch's list is split before its prompts are routed."""
+    return next(sse.decoded_whole(body.raw("lora_path"), str), "") if body.has("lora_path") else ""
 
 
 def _split_name(pool: Pool, model: str | None) -> tuple[str | None, str]:

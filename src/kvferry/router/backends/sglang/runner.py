@@ -19,10 +19,12 @@ from kvferry.router.api.errors import UpstreamError
 from kvferry.router.api.generate import Generate
 from kvferry.router.api.routes import PLAIN
 from kvferry.router.api.usage import read_counts
+from kvferry.router.backends.sglang.adapters import NOT_LOADED
 from kvferry.router.backends.sglang.bodies import REQUEST_IDS, Room, without_room
 from kvferry.router.backends.sglang.generate import wants_prompt_logprobs, with_prompt_logprobs
 from kvferry.router.backends.sglang.generate_resume import GenerateResumer
 from kvferry.router.backends.sglang.migration import StreamMigration
+from kvferry.router.backends.sglang.models import lora_path_of, named_adapter
 from kvferry.router.backends.sglang.request_ids import SglangReply, hide_id_suffix, with_id_suffix
 from kvferry.router.backends.sglang.resume import ChatResumer, CompletionsResumer
 from kvferry.router.health.engine import Engine
@@ -142,6 +144,7 @@ class SglangRunner(AttemptRunner):
                 hide_id_suffix(reply, pair.id_suffix)
                 _check_refusal(reply)
                 if reply.refused and not pair.is_answering:
+                    self._wait_if_between_loads(engine, reply)
                     self._check_fits_stream(reply)
                     raise _PrefillRefused(reply)
                 if has_own_prompt and request.prefill_counts.prompt is None:
@@ -170,6 +173,7 @@ class SglangRunner(AttemptRunner):
             async with request.send(engine, sent, upstream=upstream) as reply:
                 hide_id_suffix(reply, pair.id_suffix)
                 _check_refusal(reply)
+                self._wait_if_between_loads(engine, reply)
                 if _needs_prefill_reply(pair.body) and not reply.refused:
                     prefill_reply = await asyncio.shield(pair.prefill_reply)
                     reply.head = with_prompt_logprobs(reply.head, prefill_reply)
@@ -194,6 +198,15 @@ class SglangRunner(AttemptRunner):
         request.record.handoff, request.record.prefill = str(pair.room.number), pair.prefill.url
         if pair.migration is not None and reply.streamed:
             pair.migration.on_relayed()
+
+    def _wait_if_between_loads(self, engine: Engine, reply: UpstreamReply) -> None:
+        """SGLang lacks an adapter while it is replaced. Its 400 would tell clients not to retry."""
+        request, body = self.request, self.request.body
+        if reply.refused and request.relay is None and NOT_LOADED.search(reply.head):
+            name = named_adapter(request.fleet.pool, body.model) or lora_path_of(body)
+            if name in engine.info.adapter_versions:
+                request.retry.on_adapter_missing()
+                raise TryAgain
 
     def _check_fits_stream(self, reply: UpstreamReply) -> None:
         """A stream that has begun can take no refusal."""
