@@ -4,8 +4,10 @@ vLLM gives a request `trace_headers` only with --otlp-traces-endpoint. It has th
 in this process too, which exports from a thread of its own.
 """
 
+import secrets
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from kvferry.protocol.ledger import OK, Outcome
@@ -35,7 +37,7 @@ class EndedSpan(NamedTuple):
         from opentelemetry import trace
         from vllm.tracing import extract_trace_context
 
-        span = trace.get_tracer("kvferry").start_span(
+        span = _tracer().start_span(
             "fetch" if self.is_fetch else "transfer",
             extract_trace_context(self.headers),
             start_time=self.began_ns,
@@ -46,6 +48,24 @@ class EndedSpan(NamedTuple):
             span.set_attribute("error.type", outcome)
             span.set_status(trace.StatusCode.ERROR)
         span.end(self.ended_ns)
+
+
+@cache
+def _tracer() -> Any:
+    """The SDK takes ids from `random`, which a worker in this process seeds alike everywhere."""
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+
+    class UnseededIds(RandomIdGenerator):
+        def generate_span_id(self) -> int:
+            return secrets.randbits(64)
+
+        def generate_trace_id(self) -> int:
+            return secrets.randbits(128)
+
+    tracer: Any = trace.get_tracer("kvferry")
+    tracer.id_generator = UnseededIds()
+    return tracer
 
 
 class TransferSpans:
