@@ -101,6 +101,21 @@ def test_a_few_keys_find_the_last_turn_closely(size, added):
     assert size - found <= max(128, added / 3.5) and len(kept) < 80 and len(sought) < 130
 
 
+@pytest.mark.parametrize("is_on_prefill", [True, False])
+async def test_no_decode_engine_depends_on_the_cache_of_one_that_has_just_failed(
+    rig, monkeypatch, is_on_prefill
+):
+    """It may be dead, and then the other decode engine would compute the whole prompt."""
+    monkeypatch.setattr("kvferry.router.health.state.COOL_DOWN_S", 3600)
+    await rig.start(decode=2)
+    failed, other = rig.decodes
+    for stub in [failed] + [rig.prefill] * is_on_prefill:
+        await rig.cache(stub)
+    rig.engine_of(failed).count_failure("it closed the connection")
+    right = ([other], rig.prefill) if is_on_prefill else ([rig.prefill, other], failed)
+    assert await rig.route(HISTORY) == right
+
+
 async def test_a_cold_prompt_is_handed_off_and_its_next_turn_is_not(rig):
     await rig.start(prefill=2, decode=2)
     (prefill, decode), source = await rig.route(HISTORY)

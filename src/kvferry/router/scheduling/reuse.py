@@ -96,6 +96,8 @@ class ReusePlanner:
         local = self.plan(holders, decode, now_s)
         if 2 * local.tokens < tokens or (report := _report(decode, local)) is None:
             return None
+        if local.remote_source and _has_just_failed(local.remote_source, now_s):
+            return None  # If it has died, the whole prompt is computed, which is a prefill's job.
         if decode.caches[0].has_state:
             return None  # Without the right state it would compute the whole prompt.
         if not (speed := _prefill_speed(decode, prefills)):
@@ -129,9 +131,11 @@ class ReusePlanner:
             for cache in holders
             if cache.can_offer and not self._links.is_broken(cache.engine, engine, now_s)
         ]
-        return max(
-            usable, key=lambda one: (holders[one], one.engine.role == "decode"), default=None
-        )
+
+        def merit(cache: PrefixCache) -> tuple[int, bool, bool]:
+            return holders[cache], not _has_just_failed(cache, now_s), cache.engine.role == "decode"
+
+        return max(usable, key=merit, default=None)
 
 
 def by_engine(holders: Holders) -> dict[Engine, int]:
@@ -139,6 +143,11 @@ def by_engine(holders: Holders) -> dict[Engine, int]:
     for cache, tokens in holders.items():
         found.setdefault(cache.engine, tokens)
     return found
+
+
+def _has_just_failed(cache: PrefixCache, now_s: float) -> bool:
+    """An engine's requests are retried before a probe has found it dead."""
+    return cache.engine.health.cools_until_s > now_s
 
 
 def _pick_cache(holders: Holders, engine: Engine) -> PrefixCache | None:
