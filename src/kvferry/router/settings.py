@@ -22,7 +22,7 @@ class Settings:
     secret: bytes | None = field(default=None, repr=False)  # With none, nobody has control.
     resume: bool = True
     max_attempts: int = 5  # Failed attempts in a row that brought no new token.
-    engine_wait_s: float = 60.0  # For a request that lost its engine, when no other is ready.
+    engine_wait_s: float = 60.0  # For an engine after one was lost, or for an adapter's next load.
     retry_faults: bool = False
     loopback_only: bool = False  # The secret is the key file's, so nothing else may be dialled.
     max_queued: int = 4096  # Requests that wait for an engine with room.

@@ -1,5 +1,6 @@
 """`kvferry lora` on real SGLang engines, beside a plain one that started with the adapter."""
 
+import re
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support.models import random_prompt
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
+RESPONSES = "/v1/responses"
 FLAGS = (
     *("--served-model-name", "tiny", "--enable-lora", "--lora-backend", "torch_native"),
     *("--max-lora-rank", 8, "--lora-target-modules", "q_proj", "k_proj", "v_proj"),
@@ -49,6 +51,13 @@ def test_an_adapter_is_loaded_replaced_and_unloaded(
         tuned = router.check(COMPLETIONS, body)
         assert len({one["texts"][0] for one in (base, earlier, tuned)}) == 3
         decode.wait_metric(PULLED, 300)
+
+        # Were SGLang to apply these, the router would not have to refuse them.
+        asked = {"input": "Ahoy", "temperature": 0, "max_output_tokens": 8}
+        for path, fields, model in (COMPLETIONS, body, "tuned"), (RESPONSES, asked, "tiny:tuned"):
+            replies = (plain.post(path, fields | {"model": one}).text for one in (model, "tiny"))
+            assert len({re.search(r'"text":".+?"', reply)[0] for reply in replies}) == 1
+            assert router.http.post(path, json=fields | {"model": model}).status_code == 400
 
         code, output = lora("load", "tuned", tmp_path / "typo")
         assert code == 1 and "Nothing has changed" in output

@@ -13,7 +13,7 @@ from kvferry.router.backends.sglang import migration
 from kvferry.router.health.adapters import AdapterLoader
 from tests.router.scripts import event
 from tests.router.sglang_stubs import CURRENT_BACKEND, FAILED, continued, error, error_event
-from tests.router.stubs import COMPLETIONS, DONE, answer, hang, stream, until, wait_for
+from tests.router.stubs import COMPLETIONS, DONE, answer, drop, hang, stream, until, wait_for
 
 GENERATE, MESSAGES = "/generate", "/v1/messages"
 FOUR = {"max_new_tokens": 4}
@@ -157,13 +157,52 @@ async def test_however_an_adapter_is_named_it_is_served_only_where_it_is_listed(
 async def test_a_request_waits_only_for_an_adapter_that_is_being_replaced(
     sglang, monkeypatch, role, name, wait_s, status
 ):
-    monkeypatch.setattr(AdapterLoader, "ordered", {"a"})
+    monkeypatch.setattr(AdapterLoader, "versions", {"a": None})
     monkeypatch.setattr("kvferry.router.request.retry.BACK_OFF_S", 0.001)
     await sglang.start(engine_wait_s=wait_s, max_attempts=1)
     refusal = error(400, f"Got LoRA adapter that has never been loaded: {name}")
     getattr(sglang, role).script += [answer(400, refusal)] * 3
     assert (await sglang.ask(COMPLETIONS, model=f"stub:{name}", prompt="x"))[0] == status
     assert not any(engine.failures for engine in sglang.pool.engines)
+
+
+async def test_a_stream_keeps_its_weights_though_no_engine_listed_them_when_it_came(
+    sglang, monkeypatch
+):
+    async def replace_and_fail(request):
+        await until(lambda: sglang.router._telemetry.scaling._histograms["ttft"])
+        for stub in sglang.decodes:
+            stub.holds.clear()
+        versions["a"] = 2
+        await until(lambda: all(e.info.adapter_versions["a"] == 2 for e in sglang.pool.engines))
+        await drop(request)
+
+    monkeypatch.setattr(AdapterLoader, "versions", property(lambda _: dict(versions)))
+    versions = {"a": 1}
+    await sglang.start(decode=2)
+    for stub in sglang.decodes:
+        stub.holds.append((3, replace_and_fail))
+    _, body = await sglang.ask(COMPLETIONS, model="stub:a", prompt="x", stream=True, max_tokens=6)
+    assert b"stream_cut" in body and len(sglang.prefill.bodies) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "status"),
+    [
+        (COMPLETIONS, {"model": "a"}, 400),
+        (COMPLETIONS, {"model": "a", "lora_path": "a"}, 200),
+        (MESSAGES, {"model": "a", "lora_path": "a"}, 400),
+        ("/v1/responses", {"model": "a"}, 400),
+        ("/v1/responses", {"model": "stub:a"}, 400),
+        ("/v1/responses", {"model": "stub", "lora_path": "a"}, 400),
+    ],
+)
+async def test_an_adapter_that_sglang_would_ignore_is_refused(sglang, path, fields, status):
+    await sglang.start()
+    sglang.prefill.models = sglang.decode.models = ["stub", "a"]
+    await until(lambda: len(sglang.pool.ready("a")) == 2 and "a" in sglang.pool.models)
+    got, body = await sglang.ask(path, prompt="x", **fields)
+    assert (got, b"adapter" in body) == (status, status == 400)
 
 
 async def test_messages_go_only_to_engines_that_report_an_abort(sglang):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -261,13 +262,27 @@ async def test_an_answer_that_began_with_such_weights_is_resumed(unaware):
     assert text_of(await unaware.ask(model="a", max_tokens=6, stream=True)) == counted(range(6))
 
 
+@pytest.mark.parametrize("lagging", [0, 1])
+async def test_engines_that_lag_behind_a_replacement_use_up_no_attempts(unaware, lagging):
+    async def fail_where_one_other_lags(request):
+        others = [one for one in unaware.decodes + unaware.prefills if not one.active]
+        others[lagging].adapters = old
+        await drop(request)
+
+    old = dict(unaware.decode.adapters)
+    replace_through_another_router(unaware)
+    after_three_tokens(unaware, fail_where_one_other_lags)
+    unaware.router._fleet.settings = replace(unaware.router._fleet.settings, max_attempts=1)
+    assert text_of(await unaware.ask(model="a", max_tokens=6, stream=True)) == counted(range(6))
+
+
 @pytest.mark.parametrize("streams", [True, False])
 @pytest.mark.parametrize("is_replaced_first", [True, False])
 async def test_a_replacement_during_a_drain_costs_no_answer(unaware, streams, is_replaced_first):
     """It stays on its engine, or has moved and keeps the weights that it got there."""
     rig, may_go_on = unaware, asyncio.Event()
 
-    async def replace(_):
+    async def replace_now(_):
         replace_through_another_router(rig)
 
     async def drain(_):
@@ -275,9 +290,9 @@ async def test_a_replacement_during_a_drain_costs_no_answer(unaware, streams, is
         source.pauses_at[4] = may_go_on
         next(one for one in rig.pool.engines if one.url == source.url).draining = True
         if is_replaced_first:
-            await replace(None)
+            await replace_now(None)
         for stub in rig.prefills + rig.decodes:
-            stub.faults["cutover"] = replace
+            stub.faults["cutover"] = replace_now
 
     after_three_tokens(rig, drain)
     asked = asyncio.create_task(rig.ask(model="a", max_tokens=6, stream=streams))
@@ -316,6 +331,17 @@ async def test_without_a_journal_the_router_asks_for_the_weights(rig, monkeypatc
         stub.behave = begin_and_fail
     body = (await rig.ask(CHAT, model="a", stream=True))[1]
     assert (b"stream_cut" in body) == bool(change) == (b'"y"' not in body)
+
+
+async def test_no_request_waits_for_an_adapter_that_is_being_unloaded(rig):
+    await rig.lora("load", "a", "/x")
+    rig.decode.may_load.clear()
+    rig.decode.loading = False
+    unloading = asyncio.create_task(rig.lora("unload", "a"))
+    await until(lambda: rig.decode.loading)
+    assert "a" in rig.engine.models and "a" not in rig.engine.info.adapter_versions
+    rig.decode.may_load.set()
+    assert (await unloading)[0] == 0
 
 
 async def test_a_router_lists_an_order_that_its_probes_have_yet_to_bring(rig, monkeypatch):

@@ -43,7 +43,7 @@ class _Failure:
 class AdapterLoader:
     """`read` fetches the engine's list. `send` gives it an order, and that name's path now.
 
-    `publish` is called when `withheld` or `changing` may have changed.
+    `publish` is called when `withheld` or `versions` may have changed.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class AdapterLoader:
         self._engine, self._read, self._send, self._publish = engine, read, send, publish
         self._lock = asyncio.Lock()
         self.listed: Listed = {}
-        self.changing: str | None = None  # The adapter that it is being given an order for.
+        self._loading: str | None = None  # The adapter that it is being told to load.
         self._listed_at_s: dict[str, float] = {}  # When each of its paths first was.
         self._given_up_version = 0  # Of the last trial here that failed.
         self._is_in_doubt = False
@@ -77,9 +77,15 @@ class AdapterLoader:
         return self._orders() - self._done - self._failures.keys()
 
     @property
-    def ordered(self) -> set[str]:
-        """The adapters that the engine is to have."""
-        return {order.name for order in self._orders() if order.path}
+    def versions(self) -> dict[str, int | None]:
+        """Of the adapters that the engine has and is to keep. None for those yet to come."""
+        found: dict[str, int | None] = {name: version_in(at) for name, at in self.listed.items()}
+        for order in self._orders():
+            if order.path:
+                found.setdefault(order.name, None)
+            else:
+                found.pop(order.name, None)
+        return found if self._loading is None else found | {self._loading: None}
 
     @property
     def withheld(self) -> frozenset[str]:
@@ -191,7 +197,7 @@ class AdapterLoader:
         try:
             if _has(listed := await self._read() if listed is None else listed, order):
                 return listed
-            self.changing = order.name
+            self._loading = order.name if order.path else None
             self._publish()
             try:
                 await self._send(order, listed.get(order.name))
@@ -202,7 +208,7 @@ class AdapterLoader:
         except OSError as error:
             raise AdapterUnanswered(str(error) or "it did not answer in time") from None
         finally:
-            self.changing = None
+            self._loading = None
         raise AdapterRefused(refusal[:MAX_DETAIL_CHARS])
 
     def _on_failure(self, order: AdapterOrder, reason: AdapterRefused) -> None:

@@ -318,15 +318,11 @@ class EngineMonitor:
             self._detect("")
 
     def _publish_models(self) -> None:
-        listed, withheld = self.adapters.listed, self.adapters.withheld
-        hidden = withheld & listed.keys()
-        versions: dict[str, int | None] = dict.fromkeys(self.adapters.ordered)
-        versions |= {name: version_in(path) for name, path in listed.items()}
-        if self.adapters.changing is not None:
-            versions[self.adapters.changing] = None
+        withheld = self.adapters.withheld
+        hidden = withheld & self.adapters.listed.keys()
         self.engine.update(
             models=[model.id for model in self._models if model.id not in hidden],
-            adapter_versions=versions,
+            adapter_versions=self.adapters.versions,
             withheld=withheld,
         )
 

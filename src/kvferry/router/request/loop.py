@@ -24,7 +24,7 @@ from kvferry.router.api.errors import (
 )
 from kvferry.router.health.state import HealthEvent
 from kvferry.router.request.relay import Relay
-from kvferry.router.request.resume import Diverged
+from kvferry.router.request.resume import Diverged, OtherWeights
 from kvferry.router.request.state import AttemptFailed, RequestState, TryAgain
 from kvferry.router.scheduling.scheduler import Plan
 
@@ -130,7 +130,7 @@ def _record_failure(request: RequestState, failure: AttemptFailed) -> None:
         if resumer is not None and resumer.change_strategy():
             request.retry.on_try_again()
         else:
-            request.retry.on_diverged(engine)
+            request.retry.on_diverged(engine, is_counted=not isinstance(cause, OtherWeights))
     else:
         if isinstance(cause, EngineAborted) or engine.health.is_stopping:
             logger.info("%s gave up a request, as it does when it stops: %s", engine, cause)

@@ -136,10 +136,10 @@ class RetryPolicy:
         """An engine refused the request between unloading its adapter and loading the next."""
         self._awaits_adapter, self.may_shed = True, False
 
-    def on_diverged(self, engine: Engine) -> None:
+    def on_diverged(self, engine: Engine, is_counted: bool = True) -> None:
         """The engine could not continue the stream that the client has."""
         self._query.unsuited.add(engine)
-        self._divergences += 1
+        self._divergences += is_counted
         self._prefill_failures = 0
 
     def on_failure(

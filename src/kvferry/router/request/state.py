@@ -98,6 +98,7 @@ class RequestState:
         self.fleet, self.query = fleet, query
         self.upstream, self.body, self.record = request.upstream, request.body, request.record
         self.retry = RetryPolicy(fleet.scheduler, fleet.settings, query)
+        self.adapter = query.model  # The name of its LoRA adapter, if it has one.
         self.ticket: str | None = None  # Cancelled when the attempt ends, unless it was used up.
         self.resumer: BaseResumer | None = None  # Set by a backend that can resume the answer.
         self.relay: Relay | None = None  # Once the client's stream has begun.
@@ -131,7 +132,7 @@ class RequestState:
         return {one for one in ready if version is None or self._version_on(one) != version}
 
     def _version_on(self, engine: Engine) -> int | None:
-        return engine.info.adapter_versions.get(self.query.model or "", 0)
+        return engine.info.adapter_versions.get(self.adapter or "", 0)
 
     @property
     def _recorded_version(self) -> int | None:
@@ -142,7 +143,7 @@ class RequestState:
 
         Versions only grow. If the engine still has the old one, it gave the request that one.
         """
-        name, version = self.query.model, self._adapter_version
+        name, version = self.adapter, self._adapter_version
         if name is None or name in engine.models[:1] or self._recorded_version is not None:
             return
         latest = await read_adapter_version(self.fleet.probe_client(engine), name)

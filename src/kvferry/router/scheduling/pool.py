@@ -110,6 +110,10 @@ class Pool:
         return self._indexed().by_model
 
     @property
+    def base_models(self) -> Collection[str]:
+        return self._indexed().base_models
+
+    @property
     def withheld(self) -> Collection[str]:
         """The adapters of which some engine has the wrong weights, or none."""
         return self._indexed().withheld
@@ -158,6 +162,7 @@ class _Index:
             by_base.setdefault(_base_model(engine), set()).update(
                 engine.models, engine.info.withheld
             )
+        self.base_models = {name for name in by_base if name is not None}
         for engine in engines:
             resolves = engine.info.resolves_adapters
             models = by_base[_base_model(engine)] if resolves else set(engine.models)

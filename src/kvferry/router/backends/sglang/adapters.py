@@ -14,9 +14,9 @@ from kvferry.router.upstream.probe import ProbeClient
 
 ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"  # SGLang's own, which its servers and clients read.
 
-# The second is for a request that an unload overtakes. /v1/responses puts a status first.
+# The second is for a request that an unload overtakes.
 NOT_LOADED = re.compile(
-    rb'"message": ?"(\d+: )?(Got LoRA adapter that has never|The following requested LoRA adapters)'
+    rb'"message": ?"(Got LoRA adapter that has never|The following requested LoRA adapters)'
 )
 
 

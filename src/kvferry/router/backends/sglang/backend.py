@@ -17,11 +17,11 @@ from kvferry.router.backends.sglang.choices import MultiChoiceRequest
 from kvferry.router.backends.sglang.generate import GenerateMerger, split_generate
 from kvferry.router.backends.sglang.merge import ChoiceMerger, Merger
 from kvferry.router.backends.sglang.models import (
-    base_models,
+    adapter_of,
+    check_adapter,
     check_model,
     listed_name,
     lora_path_of,
-    named_adapter,
 )
 from kvferry.router.backends.sglang.runner import PromptPlacement, SglangRunner
 from kvferry.router.backends.sglang.server_info import ServerInfo, read_server_info
@@ -83,6 +83,7 @@ class SglangBackend(EngineBackend):
     def new_state(self, request: ClientRequest) -> RequestState:
         state = super().new_state(request)
         state.query.seqs = 1  # It is one choice, or SGLang will refuse it.
+        state.adapter = adapter_of(self.fleet.pool, request.body)
         if isinstance(request.body.api, Messages):
             decodes = self.fleet.scheduler.ready(state.query, "decode")
             state.query.unsuited.update(one for one in decodes if not _serves_messages(one))
@@ -91,6 +92,7 @@ class SglangBackend(EngineBackend):
     async def serve(self, request: ClientRequest) -> web.StreamResponse:
         upstream, body = request.upstream, request.body
         check_model(self.fleet.pool, self.model_of(body))
+        check_adapter(self.fleet.pool, body)
         if isinstance(body.api, Messages):
             self._check_messages(self.model_of(body))
         merger: Merger | None
@@ -123,12 +125,8 @@ class SglangBackend(EngineBackend):
         if not engines and pool.ready():
             raise ApiError(404, "not_found", "Only SGLang engines serve /generate.")
         # Its clients seldom name a model, and token ids mean other things to another.
-        if body.model is None and len(base_models(engines)) > 1:
+        if body.model is None and len({e.models[0] for e in engines if e.models}) > 1:
             raise ApiError(400, "invalid_body", "There are several models, so name one in `model`.")
-        adapter = named_adapter(pool, body.model)
-        if adapter and adapter != lora_path_of(body):
-            message = "/generate would ignore the adapter in `model`, so name it in `lora_path`."
-            raise ApiError(400, "invalid_body", message)
         if not self.can_serve(self.model_of(body)):
             raise no_engine()
 

@@ -1,11 +1,10 @@
 """SGLang answers under any model's name, so the router has to check names for it."""
 
-from collections.abc import Iterable
-
 from kvferry.router.api import sse
 from kvferry.router.api.body import Body
-from kvferry.router.api.errors import model_not_found
-from kvferry.router.health.engine import Engine
+from kvferry.router.api.endpoints import Messages, Responses
+from kvferry.router.api.errors import ApiError, model_not_found
+from kvferry.router.api.generate import Generate
 from kvferry.router.scheduling.pool import Pool
 
 
@@ -15,7 +14,7 @@ def listed_name(pool: Pool, model: str | None, lora_path: str = "") -> str | Non
     if not (adapter := adapter or lora_path):
         return base if base in pool.models else model
     if base not in pool.models:
-        if len(bases := base_models(pool.engines)) != 1:
+        if len(bases := pool.base_models) != 1:
             return model
         (base,) = bases
     # An engine may also load one that it does not list, if it has evicted it.
@@ -41,16 +40,31 @@ def _split_name(pool: Pool, model: str | None) -> tuple[str | None, str]:
 
 def check_model(pool: Pool, model: str | None) -> None:
     """Any name will do only if the fleet has just one model."""
-    if model is not None and model not in pool.models and len(base_models(pool.engines)) > 1:
+    if model is not None and model not in pool.models and len(pool.base_models) > 1:
         raise model_not_found(model)
 
 
-def named_adapter(pool: Pool, model: str | None) -> str | None:
+def adapter_of(pool: Pool, body: Body) -> str | None:
+    """Of a request that has passed `check_adapter`. No engine needs to list it now."""
+    return _split_name(pool, body.model)[1] or lora_path_of(body) or None
+
+
+def check_adapter(pool: Pool, body: Body) -> None:
+    """Refuse a request whose adapter SGLang would ignore, and answer with the base model."""
+    named = _named_adapter(pool, body.model)
+    if isinstance(body.api, Responses) and (named or body.has("lora_path")):
+        raise ApiError(400, "unsupported", "SGLang applies no LoRA adapter on /v1/responses.")
+    reads_lora_path = body.has("lora_path") and not isinstance(body.api, Messages)
+    if isinstance(body.api, Generate):
+        if named and named != lora_path_of(body):
+            message = "/generate would ignore the adapter in `model`, so name it in `lora_path`."
+            raise ApiError(400, "invalid_body", message)
+    elif named and named == body.model and not reads_lora_path:
+        message = "SGLang would ignore the adapter, so write `model` as BASE_MODEL:ADAPTER."
+        raise ApiError(400, "invalid_body", message)
+
+
+def _named_adapter(pool: Pool, model: str | None) -> str | None:
     if model in pool.models:
-        return None if model in base_models(pool.engines) else model
+        return None if model in pool.base_models else model
     return _split_name(pool, model)[1] or None
-
-
-def base_models(engines: Iterable[Engine]) -> set[str]:
-    """An engine lists its base model first, and then its adapters."""
-    return {engine.models[0] for engine in engines if engine.models}

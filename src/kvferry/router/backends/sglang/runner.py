@@ -24,7 +24,6 @@ from kvferry.router.backends.sglang.bodies import REQUEST_IDS, Room, without_roo
 from kvferry.router.backends.sglang.generate import wants_prompt_logprobs, with_prompt_logprobs
 from kvferry.router.backends.sglang.generate_resume import GenerateResumer
 from kvferry.router.backends.sglang.migration import StreamMigration
-from kvferry.router.backends.sglang.models import lora_path_of, named_adapter
 from kvferry.router.backends.sglang.request_ids import SglangReply, hide_id_suffix, with_id_suffix
 from kvferry.router.backends.sglang.resume import ChatResumer, CompletionsResumer
 from kvferry.router.health.engine import Engine
@@ -201,12 +200,11 @@ class SglangRunner(AttemptRunner):
 
     def _wait_if_between_loads(self, engine: Engine, reply: UpstreamReply) -> None:
         """SGLang lacks an adapter while it is replaced. Its 400 would tell clients not to retry."""
-        request, body = self.request, self.request.body
-        if reply.refused and request.relay is None and NOT_LOADED.search(reply.head):
-            name = named_adapter(request.fleet.pool, body.model) or lora_path_of(body)
-            if name in engine.info.adapter_versions:
-                request.retry.on_adapter_missing()
-                raise TryAgain
+        request = self.request
+        is_due = request.relay is None and request.adapter in engine.info.adapter_versions
+        if is_due and reply.refused and NOT_LOADED.search(reply.head):
+            request.retry.on_adapter_missing()
+            raise TryAgain
 
     def _check_fits_stream(self, reply: UpstreamReply) -> None:
         """A stream that has begun can take no refusal."""

@@ -16,7 +16,7 @@ from kvferry.router.api.endpoints import Api, Opening
 from kvferry.router.api.errors import EngineAborted, EngineBusy, UpstreamError
 from kvferry.router.request.journal.journal import Journal
 from kvferry.router.request.journal.splice import EventSplice
-from kvferry.router.request.resume.base import Diverged
+from kvferry.router.request.resume.base import Diverged, OtherWeights
 from kvferry.router.upstream.connections import Connection
 from kvferry.router.upstream.reply import UpstreamReply, UpstreamRequest
 from kvferry.router.upstream.tap import Outlet, Tap
@@ -201,7 +201,7 @@ def _is_entry(block: bytes) -> bool:
 
 def _failure(reason: bytes) -> UpstreamError | Diverged:
     if reason == b"adapter":
-        return Diverged("it has another version of the request's adapter")
+        return OtherWeights("it has another version of the request's adapter")
     if reason == b"busy":
         return EngineBusy(503)
     if reason == b"abort":

@@ -9,6 +9,10 @@ class Diverged(Exception):
     """An engine's answer does not continue what the client was sent."""
 
 
+class OtherWeights(Diverged):
+    """An engine has another version of the answer's adapter, as some do during a replacement."""
+
+
 class BaseResumer(ABC):
     """Records one answer across its attempts."""
 
