@@ -13,6 +13,7 @@
 # VENV         where the environment is; a vLLM that it already has is kept
 # ENGINE       auto, cpu or gpu
 # TORCH_INDEX  address of PyTorch's CPU wheel index, for a much smaller download without a GPU
+# TESTS        for test-slow, pytest's arguments that choose among its tests
 # TRACES       for bench, the folder of the public traces; without it, they are not replayed
 #
 # For test-gpu, PYTHON is the one that has torch. By default it is VENV's, if that has torch.
@@ -79,7 +80,7 @@ test-newest-vllm: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
 	$(PYTEST_ON_NEWEST_VLLM) -m 'not long'
 
 test-slow: test-newest-vllm $(DONE)/trainers $(DONE)/transports $(DONE)/kubernetes
-	$(BIN)/pytest -m 'slow and not long'
+	$(BIN)/pytest -m 'slow and not long' $(TESTS)
 
 test-long: setup $(DONE)/sglang-transports $(DONE)/vllm-$(NEWEST_VLLM) \
 		$(DONE)/dev $(DONE)/trainers $(DONE)/transports $(DONE)/ray $(DONE)/kubernetes
