@@ -339,7 +339,8 @@ async def test_no_request_waits_for_an_adapter_that_is_being_unloaded(rig):
     rig.decode.loading = False
     unloading = asyncio.create_task(rig.lora("unload", "a"))
     await until(lambda: rig.decode.loading)
-    assert "a" in rig.engine.models and "a" not in rig.engine.info.adapter_versions
+    (engine,) = (one for one in rig.pool.engines if one.url == rig.decode.url)
+    assert "a" in engine.models and "a" not in engine.info.adapter_versions
     rig.decode.may_load.set()
     assert (await unloading)[0] == 0
 
