@@ -75,6 +75,7 @@ def unwritten_blocks_are_offered(patch):
     patch.setattr(SimPrefixServer, "_serve", whatever_is_cached)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "caught_as"),
     [

@@ -79,6 +79,7 @@ def broken_pairs_not_avoided(patch):
     patch.setattr(BrokenLinks, "is_broken", lambda *_: False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "fault", "caught_as"),
     [

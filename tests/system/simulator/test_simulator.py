@@ -191,6 +191,7 @@ def every_pull_fails(patch):
     patch.setattr(offers, "_length_mismatch", lambda *_: "planted")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "caught_as"),
     [

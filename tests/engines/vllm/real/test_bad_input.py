@@ -63,6 +63,7 @@ def test_a_malformed_handoff_id_is_replaced(pair, fresh, handoff):
     assert "ignoring a malformed handoff id" in pair.prefill.log_tail()
 
 
+@pytest.mark.slow
 def test_another_secret(start, pair_with, fresh):
     secret, prompt = "another fleet's secret", fresh(20)
     pair = pair_with(decode=start(env={"KVFERRY_SECRET": secret}))

@@ -105,6 +105,7 @@ def test_weights_reloaded_while_an_offer_is_out(start, models, fresh):
         pair.hand_off(prompt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

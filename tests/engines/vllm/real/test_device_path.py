@@ -15,6 +15,7 @@ def assert_staged(*engines):
         assert "stage the cache on cpu through host buffers" in engine.log.read_text()
 
 
+@pytest.mark.slow
 def test_staged_engines_hand_off_to_their_like_and_to_direct_ones(start, pair_with, fresh):
     first, second = start_staged(start, transport="tcp"), start_staged(start, transport="shm")
     for roles in (

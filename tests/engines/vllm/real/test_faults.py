@@ -5,6 +5,8 @@ import json
 import os
 import signal
 
+import pytest
+
 from tests.engines.vllm.real.pair import BLOCK, CACHE_BLOCKS
 from tests.support.handoffs import GIVEN_UP, Proxy, connector
 from tests.support.waiting import wait_until
@@ -47,6 +49,7 @@ def test_a_batch_with_no_handoff_id_is_pulled_whole(pair, fresh):
         pair.hand_off([fresh(40), fresh(300)])
 
 
+@pytest.mark.slow
 def test_offers_that_nobody_pulls_expire(start, pair_with, fresh):
     pair = pair_with(prefill=start(kv=connector(lease_s=4)))
 
@@ -59,6 +62,7 @@ def test_offers_that_nobody_pulls_expire(start, pair_with, fresh):
         pair.answer(params, prompt)
 
 
+@pytest.mark.slow
 def test_a_stopping_prefill_engine_serves_its_offer(start, pair_with, fresh):
     pair = pair_with(prefill=start("--shutdown-timeout", 120))
     prompt, source = fresh(100), {"source": "external_kv_transfer"}

@@ -13,6 +13,7 @@ from tests.support.isolation import run_isolated
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.slow
 def test_fixed_roles(start, pair_with, fresh):
     producer, consumer = start(kv=connector("kv_producer")), start(kv=connector("kv_consumer"))
     pair = pair_with(prefill=producer, decode=consumer)
