@@ -1,5 +1,7 @@
 """`Engines` starts real servers, says why one failed, and leaves nothing behind."""
 
+import socket
+
 import psutil
 import pytest
 
@@ -16,6 +18,10 @@ class Probe:
     def spoil_cache(self):
         for layer in self.model_runner.kv_caches:
             layer.zero_()
+
+    def grow(self):
+        """Freeing this takes so long that a killed worker outlives its server."""
+        self.ballast = b"x" * 2**30
 
 
 def tokens(engine, prompt=PROMPT, **fields):
@@ -42,9 +48,11 @@ def test_the_answer_depends_on_the_prompt_and_the_cache(own_engines, models):
     engine.post("/collective_rpc", {"method": "spoil_cache"}).raise_for_status()
     assert tokens(engine) != expected
 
+    engine.post("/collective_rpc", {"method": "grow"}).raise_for_status()
     family = psutil.Process(engine.pid).children(recursive=True)
     engine.kill()
-    wait_until(lambda: not running(family), "the engine's processes to end")
+    socket.create_server(("127.0.0.1", engine.port)).close()  # As a restart does, at once.
+    assert not running(family)
 
 
 def test_a_failed_start_shows_the_log(own_engines, models):

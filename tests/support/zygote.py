@@ -5,6 +5,7 @@ stdout. When stdin closes, as it does however pytest ends, every engine is kille
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import json
@@ -31,6 +32,7 @@ PRELOADED = (
     "vllm.v1.attention.backends.cpu_attn",
     "vllm.model_executor.models.llama",
 )
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def preload() -> None:
@@ -91,13 +93,19 @@ def reap(pid: int) -> int:
         os.killpg(pid, signal.SIGKILL)
     for path in leftovers:
         Path(path).unlink(missing_ok=True)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    status = os.waitpid(pid, 0)[1]
+    # Its forked children hold its ports until they have ended too, and a restart needs those.
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-pid, 0)
+    return os.waitstatus_to_exitcode(status)
 
 
 def main(preload: Callable = preload, serve: Callable = serve) -> None:
     # vLLM logs to stdout, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)  # For `reap`.
     preload()
     engines = set()
     try:
