@@ -126,6 +126,25 @@ def router_metric(url, name, **labels):
     )
 
 
+def test_a_batch_from_other_weights_is_recomputed_and_its_offers_end(
+    fleet, own_engines, models, tmp_path
+):
+    def ask(url):
+        body = {"prompt": PROMPTS, "temperature": 0, "max_tokens": 8}
+        reply = httpx.post(f"{url}/v1/completions", json=body, timeout=60).raise_for_status()
+        return [choice["text"] for choice in reply.json()["choices"]]
+
+    kv, flags = connector(host="127.0.0.1"), ("--served-model-name", "tiny")
+    prefill, decode = (
+        own_engines.start(models.llama(seed), *flags, kv=kv, env=SECRET) for seed in (1, 0)
+    )
+    with router_before(prefill.url, decode.url, tmp_path) as router:
+        assert ask(router.url) == ask(fleet.plain.url)
+        decode.wait_metric("kvferry_pulls_total", len(PROMPTS), outcome="binding")
+        prefill.wait_metric("kvferry_offers_total", len(PROMPTS), outcome="cancelled")
+        prefill.wait_metric("kvferry_held_blocks", 0)
+
+
 def test_everything_on_ipv6(own_engines, models, tmp_path):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()

@@ -211,6 +211,15 @@ async def test_a_hang_up_closes_the_request_and_cancels_the_offer(rig, role, act
     assert len(rig.prefill.bodies) == 1
 
 
+@pytest.mark.parametrize("streams", [False, True])
+async def test_what_a_batch_has_left_of_its_offers_is_cancelled(rig, streams):
+    await rig.start()
+    for prompt in (["a"], ["a", "b"]):
+        assert (await rig.ask(prompt=prompt, stream=streams))[0] == 200
+    await until(lambda: rig.cancelled)
+    assert rig.cancelled == rig.prefill.tickets[1:]
+
+
 async def test_a_stopping_router_lets_a_stream_finish(rig):
     await rig.start(grace_s=3600)
     finish = asyncio.Event()

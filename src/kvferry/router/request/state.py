@@ -39,7 +39,7 @@ from kvferry.router.upstream.reply import UpstreamReply, UpstreamRequest
 T = TypeVar("T")
 
 _PRIORITY_HEADER = "x-vllm-priority"  # vLLM prefers it to the body's field.
-# After a hang-up the decode engine hears of the abort first, so that it counts no failed handoff.
+# So that an abort or a release arrives first, and no engine counts a failed handoff.
 _CANCEL_DELAY_S = 0.25
 
 
@@ -98,7 +98,7 @@ class RequestState:
         self.fleet, self.query = fleet, query
         self.upstream, self.body, self.record = request.upstream, request.body, request.record
         self.retry = RetryPolicy(fleet.scheduler, fleet.settings, query)
-        self.adapter = query.model  # The name of its LoRA adapter, if it has one.
+        self.adapter = query.model  # The name of its LoRA adapter, or of a base model.
         self.ticket: str | None = None  # Cancelled when the attempt ends, unless it was used up.
         self.resumer: BaseResumer | None = None  # Set by a backend that can resume the answer.
         self.relay: Relay | None = None  # Once the client's stream has begun.
@@ -295,7 +295,7 @@ class RequestState:
         record, scaling = self.record, self.fleet.telemetry.scaling
         if not reply.streamed:
             reply.check_whole()
-            self.ticket = None
+            self._on_answered()
             if self._is_counted:
                 self._whole_counts = read_counts(reply.head)
             return reply.to_response()
@@ -321,7 +321,17 @@ class RequestState:
         is_answered = self.relay is not None and self.record.error is None
         if self._waiter is not None and not is_answered:
             self.fleet.admission.on_hang_up(self._waiter)
-        if self.ticket is not None and self.record.decode is not None:
+        if self.record.decode is not None:
+            self._cancel_offer_soon()
+
+    def _on_answered(self) -> None:
+        """A decode engine cannot end the offer of one prompt of a batch if the bindings differ."""
+        if self.body.prompts > 1:
+            self._cancel_offer_soon()
+        self.ticket = None
+
+    def _cancel_offer_soon(self) -> None:
+        if self.ticket is not None:
             asyncio.get_running_loop().call_later(_CANCEL_DELAY_S, self.fleet.cancel, self.ticket)
             self.ticket = None
 
@@ -395,7 +405,7 @@ class RequestState:
         if self._is_resuming:
             self._count_resume()
         if succeeded:
-            self.ticket = None
+            self._on_answered()
 
     def _count_resume(self) -> None:
         self._is_resuming = False

@@ -1,7 +1,7 @@
 """One attempt on vLLM engines: a prefill request, if the plan has one, and a decode request.
 
 For a long prompt the two overlap. Each attempt has a new handoff, whose offer is cancelled unless
-the decode request that got its ticket ran to its end.
+it is one prompt's, and the decode request that got its ticket ran to its end.
 
 Only the client's own body can be refused. When an engine refuses one that we changed, the request
 runs again without a handoff. The refusal then reads as one engine's would, and quotes no ticket.
