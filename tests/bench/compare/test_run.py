@@ -123,7 +123,7 @@ async def test_a_failed_warm_up_ends_the_run(rig, act, message):
 
 async def test_an_unknown_model(rig):
     status, output = await bench(rig, "other")
-    assert status == 1 and "no ready prefill or decode engine for other" in output
+    assert status == 1 and "no ready prefill or decode engine for other, only for stub" in output
 
 
 class CountingSglang(SglangStub):

@@ -1,5 +1,6 @@
 """`kvferry lora` on real SGLang engines, beside a plain one that started with the adapter."""
 
+import json
 import re
 import shutil
 
@@ -51,6 +52,15 @@ def test_an_adapter_is_loaded_replaced_and_unloaded(
         tuned = router.check(COMPLETIONS, body)
         assert len({one["texts"][0] for one in (base, earlier, tuned)}) == 3
         decode.wait_metric(PULLED, 300)
+
+        lines = ({"timestamp": at, "input_length": 200, "output_length": 4} for at in (0, 100))
+        (tmp_path / "trace").write_text("\n".join(map(json.dumps, lines)))
+        bench = "bench", "--url", other.http.base_url, "--trace", tmp_path / "trace"
+        bench += "--rates", 5, "--rounds", 1, "--requests", 2
+        code, output = run(*bench, "tuned")
+        assert code and "engine for tuned, only for tiny, tiny:tuned" in output
+        code, output = run(*bench, "tiny:tuned")
+        assert code == 0 and decode.metric(PULLED) >= 700, output
 
         # Were SGLang to apply these, the router would not have to refuse them.
         asked = {"input": "Ahoy", "temperature": 0, "max_output_tokens": 8}

@@ -86,12 +86,22 @@ async def find_fleet(
     if model is None and len(names := sorted({one.models[0] for one in ready})) > 1:
         raise ConfigError(f"the router has several models, so name one: {', '.join(names)}")
     model = model or (ready[0].models[0] if ready else "any model")
-    serving = [one for one in ready if model in one.models]
+    serving = [one for one in ready if model in _names_in_requests(one)]
     urls = {role: [e.url for e in serving if e.role == role] for role in ("prefill", "decode")}
     if (missing := [role for role in urls if not urls[role]]) and (needs_both_roles or not serving):
-        raise ConfigError(f"the router has no ready {' or '.join(missing)} engine for {model}")
+        problem = f"the router has no ready {' or '.join(missing)} engine for {model}"
+        others = sorted({name for one in ready for name in _names_in_requests(one)})
+        hint = f", only for {', '.join(others)}" if others and not serving else ""
+        raise ConfigError(problem + hint)
     can_aggregate = all(one.kind != SGLANG.name for one in serving)
     return RunningFleet(model, urls["prefill"], urls["decode"], can_aggregate)
+
+
+def _names_in_requests(engine: EngineSummary) -> list[str]:
+    """SGLang applies an adapter only under the name `base:adapter`."""
+    base, *others = engine.models
+    prefix = f"{base}:" if engine.kind == SGLANG.name else ""
+    return [base, *(prefix + name for name in others)]
 
 
 async def is_busy(url: str, key: str | None, fleet: RunningFleet, engine_key: str | None) -> bool:
@@ -119,7 +129,7 @@ async def read_context(url: str, key: str | None, model: str) -> int | None:
         cards = msgspec.json.decode(await _get(f"{url}/v1/models", key), type=_ModelList).data
     except ValueError as error:
         raise ConfigError(f"cannot list the models of the router at {url}: {error}") from None
-    names = {model, *(card.parent for card in cards if card.id == model)}
+    names = {model, *(one.parent for one in cards if model in (one.id, f"{one.parent}:{one.id}"))}
     return min(filter(None, (one.max_model_len for one in cards if one.id in names)), default=None)
 
 
