@@ -55,6 +55,14 @@ def models(tmp_path_factory):
     return Models(tmp_path_factory.mktemp("models"))
 
 
+@pytest.fixture(scope="module")
+def collector(tmp_path_factory):
+    from tests.support.otlp import Collector
+
+    with Collector(tmp_path_factory.mktemp("collector")) as collector:
+        yield collector
+
+
 @pytest.fixture(scope="session")
 def cpu_vllm(pytestconfig):
     """For every test that starts real vLLM engines. A silent skip would look like a pass."""

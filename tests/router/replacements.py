@@ -1,7 +1,6 @@
 """Clients that check every answer while their adapter is replaced and decode engines drain."""
 
 import json
-import os
 import random
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
@@ -9,8 +8,8 @@ from threading import Event
 
 import httpx
 
-from kvferry.router import admin
 from tests.cli.running import run
+from tests.router.real_fleet import drain
 from tests.support.models import random_prompt
 from tests.support.waiting import wait_until
 
@@ -56,10 +55,10 @@ class Replacements:
                 for number in count(1):
                     router, engine = self._routers[number % 2], decodes[number // 2 % 2]
                     self._wait_for_answers(6, clients)
-                    _drain(router, engine, True)
+                    drain(router, engine)
                     self._load(router, number % len(SEEDS))
                     self._wait_for_answers(4, clients)
-                    _drain(router, engine, False)
+                    drain(router, engine, draining=False)
                     if number >= _MIN_ROUNDS and has_seen_all():
                         break
             finally:
@@ -90,8 +89,3 @@ class Replacements:
         )
         for ended in filter(Future.done, clients):
             ended.result()
-
-
-def _drain(router, engine, draining):
-    order, key = {"url": engine.url, "draining": draining}, os.environ["KVFERRY_SECRET"]
-    httpx.post(router + admin.PATH, json=order, headers={"x-api-key": key}).raise_for_status()

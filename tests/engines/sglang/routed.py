@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import httpx
 
 from tests.launch.command import Command
+from tests.router.real_fleet import SECRET
 from tests.support.waiting import wait_until
 
-SECRET = {"KVFERRY_SECRET": "the SGLang router tests' own secret"}
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MESSAGES, GENERATE = "/v1/messages", "/generate"
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}

@@ -29,18 +29,12 @@ from tests.router.odd_requests import odd_request, outcome
 from tests.router.raw_http import Reply, exchange
 from tests.router.replies import differences
 from tests.support.models import random_prompt
-from tests.support.otlp import QUICK_EXPORTS, Collector, traceparent
+from tests.support.otlp import QUICK_EXPORTS, traceparent
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 KEEP_ALIVE = ": keep-alive\n\n"
-
-
-@pytest.fixture(scope="module")
-def collector(tmp_path_factory):
-    with Collector(tmp_path_factory.mktemp("collector")) as collector:
-        yield collector
 
 
 @pytest.fixture(scope="module")
