@@ -77,7 +77,7 @@ test: setup lint
 	$(BIN)/pytest
 
 test-newest-vllm: setup $(DONE)/dev $(DONE)/vllm-$(NEWEST_VLLM)
-	$(PYTEST_ON_NEWEST_VLLM) -m 'not long'
+	$(PYTEST_ON_NEWEST_VLLM)
 
 test-slow: test-newest-vllm $(DONE)/trainers $(DONE)/transports $(DONE)/kubernetes
 	$(BIN)/pytest -m 'slow and not long' $(TESTS)
@@ -85,7 +85,7 @@ test-slow: test-newest-vllm $(DONE)/trainers $(DONE)/transports $(DONE)/kubernet
 test-long: setup $(DONE)/sglang-transports $(DONE)/vllm-$(NEWEST_VLLM) \
 		$(DONE)/dev $(DONE)/trainers $(DONE)/transports $(DONE)/ray $(DONE)/kubernetes
 	$(BIN)/pytest -m long
-	$(PYTEST_ON_NEWEST_VLLM) -m long
+	$(PYTEST_ON_NEWEST_VLLM) -m 'slow or long'
 	$(SGLANG)/bin/pytest -m long tests/engines/sglang
 
 test-sglang: sglang
