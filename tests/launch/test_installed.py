@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
 
 
 def run(*words, cwd):
@@ -55,7 +55,7 @@ def make_environment(folder):
     return folder / "bin/python"
 
 
-@pytest.mark.parametrize("package", [as_wheel, pytest.param(as_git_url, marks=pytest.mark.long)])
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
 def test_up_hands_off_from_an_installed_package(up, models, source, tmp_path, monkeypatch, package):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     python = make_environment(tmp_path / "env")

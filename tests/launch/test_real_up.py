@@ -115,20 +115,16 @@ def test_roles_of_different_tp_hand_off_keep_their_flags_and_do_not_outlive_a_si
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        pytest.param(
-            ["--no-such-flag"], "unrecognized arguments: --no-such-flag", marks=pytest.mark.slow
-        ),
-        pytest.param(
-            ["--max-model-len", "9999"], "greater than the derived", marks=pytest.mark.long
-        ),
-        pytest.param(
+        (["--no-such-flag"], "unrecognized arguments: --no-such-flag"),
+        (["--max-model-len", "9999"], "greater than the derived"),
+        (
             ["--kv-transfer-config.kv_connector_extra_config.transport=pigeon"],
             r"ConfigError: .*pigeon",
-            marks=pytest.mark.long,
         ),
     ],
     ids=["parser", "config", "connector"],
 )
+@pytest.mark.long
 def test_the_cause_is_shown_when_an_engine_cannot_start(up, models, flags, cause):
     command = up(models.llama(), "--", *flags)
     assert command.wait_exit(timeout_s=240) == 1

@@ -126,6 +126,7 @@ def router_metric(url, name, **labels):
     )
 
 
+@pytest.mark.long
 def test_a_batch_from_other_weights_is_recomputed_and_its_offers_end(
     fleet, own_engines, models, tmp_path
 ):
@@ -145,6 +146,7 @@ def test_a_batch_from_other_weights_is_recomputed_and_its_offers_end(
         prefill.wait_metric("kvferry_held_blocks", 0)
 
 
+@pytest.mark.long
 def test_everything_on_ipv6(own_engines, models, tmp_path):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()

@@ -113,7 +113,8 @@ def fetched_bytes(fleet):
     return fleet.total("kvferry_fetched_bytes_total")
 
 
-@pytest.mark.parametrize("answer_tokens", [40, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("answer_tokens", [40, 200])
+@pytest.mark.long
 def test_steadily_after_a_restart_of_the_router_and_after_a_drain(fleet, tmp_path, answer_tokens):
     talk = Conversations(fleet, answer_tokens, seed=1)
     with fleet.router(tmp_path) as router:

@@ -14,14 +14,11 @@ ROOT = Path(__file__).resolve().parents[2]
 @pytest.mark.parametrize(
     "paths",
     [
-        pytest.param(["tests/transfer"], id="transfer", marks=pytest.mark.slow),
-        pytest.param(
-            ["tests/router/test_native.py", "tests/router/upstream"],
-            id="router",
-            marks=pytest.mark.long,
-        ),
+        pytest.param(["tests/transfer"], id="transfer"),
+        pytest.param(["tests/router/test_native.py", "tests/router/upstream"], id="router"),
     ],
 )
+@pytest.mark.long
 def test_under_the_sanitizers(tmp_path, paths):
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     if not Path(runtime).is_absolute():

@@ -27,7 +27,7 @@ def pair(engines, models):
         engine.kill()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_only_the_disaggregated_mode_hands_off_and_no_prompt_is_cached(pair, tmp_path):
     prefill, decode = pair
     files = "--json", tmp_path / "report.json", "--plot", tmp_path / "plot.png"

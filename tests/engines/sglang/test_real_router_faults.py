@@ -50,6 +50,7 @@ def interrupted(router, path, body, fault):
     return gist(everything)
 
 
+@pytest.mark.long
 def test_streams_go_on_when_decode_is_killed_or_frozen(start, tmp_path):
     # A trained model writes text whose tokens are whole characters, as plain text needs.
     roles = (None, "prefill", "decode", "decode", "decode", "decode")

@@ -39,7 +39,8 @@ def check_items(capture, items, entries, layers):
         assert item["base_hidden_prenorm"] is True
 
 
-@pytest.mark.parametrize("kind", ["eagle", pytest.param("dflash", marks=pytest.mark.long)])
+@pytest.mark.parametrize("kind", ["eagle", "dflash"])
+@pytest.mark.long
 def test_the_loss_is_that_of_running_the_whole_model(modelopt, kind):
     streamed, online = modelopt("losses", ENTRIES, kind, [0, 1])
     assert streamed > 1

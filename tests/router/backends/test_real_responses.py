@@ -206,7 +206,7 @@ def test_a_turn_that_is_moved_leaves_only_the_response_that_the_client_saw(cut):
     assert after.usage.input_tokens > seen.usage.input_tokens + BLOCK
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_conversation_outlives_a_drained_engine(fleet, tmp_path):
     talk, long = Conversation(fleet, "drained"), {"max_output_tokens": 200}
     with (

@@ -17,6 +17,7 @@ from tests.system.simulator.planting import assert_caught
 SEEDS = 160
 
 
+@pytest.mark.slow
 def test_no_seed_stands_still_and_every_path_is_taken():
     seen = Counter()
     for seed in range(SEEDS):

@@ -22,6 +22,7 @@ FETCH_PATHS = (
 )
 
 
+@pytest.mark.slow
 def test_no_seed_breaks_a_promise_and_every_path_is_taken():
     seen = Counter()
     for seed in range(SEEDS):

@@ -9,7 +9,7 @@ from kvferry.bench.ports import port_of, reserve_ports
 from tests.support.handoffs import connector, prefill_params, read_ticket
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ranks_count_on_from_the_named_ports(start, fresh):
     with ExitStack() as stack:
         port, advertised = (port_of(reserve_ports(2, stack)[0]) for _ in range(2))

@@ -33,6 +33,7 @@ def test_only_the_same_cache_salt_pulls(pair, fresh):
             pair.answer(params, prompt, cache_salt=salt)
 
 
+@pytest.mark.slow
 def test_other_weights_under_the_same_name(start, pair_with, models, fresh, cancel):
     pair, prompt = pair_with(prefill=start(model=models.llama(seed=1))), fresh()
     with pair.expecting(0, pulls={"binding": 1}, offers={"cancelled": 1}):
@@ -59,7 +60,7 @@ def test_an_adapter_is_known_by_its_weights_not_its_name(start, models, fresh, c
             cancel(params)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_adapter_replaced_while_an_offer_is_out(start, models, fresh):
     def load(engine, seed):
         body = {"lora_name": "tuned", "lora_path": str(models.lora(seed)), "load_inplace": True}
@@ -80,7 +81,7 @@ def test_an_adapter_replaced_while_an_offer_is_out(start, models, fresh):
         pair.hand_off(prompt, model="tuned")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_weights_reloaded_while_an_offer_is_out(start, models, fresh):
     flags, updated = ("--no-enable-prefix-caching",), models.llama(seed=1)
     started = start(*flags), start(*flags), start(kv=None), start(kv=None, model=updated)

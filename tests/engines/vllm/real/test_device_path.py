@@ -32,7 +32,7 @@ def test_staged_engines_hand_off_to_their_like_and_to_direct_ones(start, pair_wi
     assert_staged(first, second)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_staged_tensor_parallel_engines(start, pair_with, fresh):
     prefill, decode = (start_staged(start, "--tensor-parallel-size", 2) for _ in range(2))
     pair = pair_with(prefill=prefill, decode=decode)

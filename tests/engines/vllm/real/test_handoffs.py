@@ -36,6 +36,7 @@ def test_the_comparison_fails_when_the_offered_cache_is_spoiled(pair, fresh):
             pair.answer(params, prompt)
 
 
+@pytest.mark.slow
 def test_a_real_model_chats_as_one_engine_does(start):
     started = [start(model=REAL_MODEL), start(model=REAL_MODEL), start(model=REAL_MODEL, kv=None)]
     pair = Pair(*(engine.wait_ready() for engine in started))

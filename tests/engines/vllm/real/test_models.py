@@ -28,12 +28,12 @@ def case(kind, first, second, mark=long):
 @pytest.mark.parametrize(
     ("kind", "first", "second"),
     [
-        case("swa", "one", "tp2", slow),
+        case("swa", "one", "tp2"),
         case("swa", "one", "pp2", slow),
         case("swa", "tp2", "tp2"),
         case("eagle", "one", "one"),
         case("chunked", "one", "tp2"),
-        case("mamba-prefixes", "one", "tp2", slow),
+        case("mamba-prefixes", "one", "tp2"),
         case("mamba-by-channel", "one", "tp2"),
         case("mamba-one-group", "one", "tp2"),
         case("conv", "one", "tp2"),
