@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -192,6 +193,24 @@ def test_a_refusal_of_generate_says_why_and_names_no_engine(router, body, cause,
     assert reply.status_code == 400 or (streams and re.search(r'code":400', reply.text))
     assert re.search(cause, reply.text), reply.text
     assert "bootstrap" not in reply.text and "127.0.0.1" not in reply.text
+
+
+@pytest.mark.long
+def test_a_refused_stream_costs_the_next_clients_stream_nothing(router):
+    """SGLang raises 2 s after such a refusal, and its server then closes that connection."""
+
+    def raised():
+        return router.decode.log.read_text().count("no attribute 'is_single'")
+
+    before = raised()
+    body = GREEDY | STREAM | {"prompt": "Ahoy", "max_tokens": 400, "ignore_eos": True}
+    for _ in range(16):  # The router keeps the connection only if decode refuses before prefill.
+        assert "Either text" in router.http.post(GENERATE, json=STREAM).text
+    with ThreadPoolExecutor(4) as pool:  # So that they take all of its idle connections.
+        replies = list(pool.map(lambda _: router.http.post(COMPLETIONS, json=body), range(4)))
+    wait_until(lambda: raised() > before, "SGLang to raise")
+    assert all(one.text.endswith("data: [DONE]\n\n") for one in replies)
+    assert [router.status()[name] for name in ("retries", "resumes", "errors")] == [0, 0, 0]
 
 
 def test_a_client_cannot_choose_the_room_or_the_rank(router):

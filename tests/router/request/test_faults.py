@@ -211,6 +211,30 @@ async def test_a_hang_up_closes_the_request_and_cancels_the_offer(rig, role, act
     assert len(rig.prefill.bodies) == 1
 
 
+@pytest.mark.parametrize(
+    ("act", "is_kept"),
+    [
+        (stream(TOKEN, END), True),
+        (answer(400, {}), True),
+        (answer(500, {}), False),
+        (stream(b'data: {"error":{"code":400}}\n\n' + DONE), False),
+    ],
+    ids=["an answer", "a refusal", "500", "a refused stream"],
+)
+async def test_a_connection_that_the_engine_may_yet_close_is_not_used_again(rig, act, is_kept):
+    async def noting(request):
+        transports.append(request.transport)
+        return await act(request)
+
+    transports = []
+    await rig.start(probing=ONE_PROBE)
+    rig.decode.script.extend([noting] * 20)
+    for _ in range(2):
+        await rig.ask(stream=True)
+    assert len(transports) >= 2
+    assert (len(set(transports)) < len(transports)) == is_kept
+
+
 @pytest.mark.parametrize("streams", [False, True])
 async def test_what_a_batch_has_left_of_its_offers_is_cancelled(rig, streams):
     await rig.start()

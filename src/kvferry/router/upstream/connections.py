@@ -42,7 +42,7 @@ class Connection(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
         self._failure: Exception | None = None
         self._tap: Tap | None = None
-        self._is_writing = self._is_paused = False
+        self._is_writing = self._is_paused = self._is_last_reply = False
         self._reset()
 
     def _reset(self) -> None:
@@ -54,7 +54,8 @@ class Connection(asyncio.Protocol):
 
     @property
     def reusable(self) -> bool:
-        return self._keep and self._failure is None and not (self._unread or self._is_writing)
+        is_idle = self._keep and not (self._unread or self._is_writing)
+        return is_idle and self._failure is None and not self._is_last_reply
 
     @property
     def is_complete(self) -> bool:
@@ -134,6 +135,9 @@ class Connection(asyncio.Protocol):
     def reclaim(self) -> None:
         if self._tap is not None and (unread := self._tap.reclaim()):
             self._parse(unread)
+
+    def close_after_reply(self) -> None:
+        self._is_last_reply = True
 
     def close(self) -> None:
         self.remove_tap()
