@@ -28,6 +28,7 @@ from tests.engines.sglang.routed import (
 )
 from tests.support.models import random_prompt
 from tests.support.waiting import wait_until
+from tests.system.liveness.real_pair import stopped
 
 
 @pytest.fixture(scope="module")
@@ -204,7 +205,7 @@ def test_a_refused_stream_costs_the_next_clients_stream_nothing(router):
 
     before = raised()
     body = GREEDY | STREAM | {"prompt": "Ahoy", "max_tokens": 400, "ignore_eos": True}
-    for _ in range(16):  # The router keeps the connection only if decode refuses before prefill.
+    with stopped(router.prefill, "server"):  # Its refusal would end the decode request early.
         assert "Either text" in router.http.post(GENERATE, json=STREAM).text
     with ThreadPoolExecutor(4) as pool:  # So that they take all of its idle connections.
         replies = list(pool.map(lambda _: router.http.post(COMPLETIONS, json=body), range(4)))
