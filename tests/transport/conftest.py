@@ -19,8 +19,9 @@ class Way:
     packs: bool | None = None  # Whether one-sided reads go through staging buffers.
 
     @property
-    def sums_as_it_sends(self):
-        return self.packs or self.name in ("collective", "ipc")
+    def reads_senders_cache(self):
+        """The receiver reads it without waiting for the sender's checksum."""
+        return self.name in ("nixl", "mooncake") and not self.packs
 
     @property
     def may_abort_sender(self):

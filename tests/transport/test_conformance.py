@@ -61,10 +61,12 @@ def test_two_peers_pull_from_each_other_at_once(way, start):
 def test_one_flipped_bit_is_caught(way, start):
     receiver, sender = start(), start()
     sender.spoil_next_send(HALF[-1])
-    ticket = begin_and_hold(sender, receiver)
-    if not way.sums_as_it_sends:
+    if way.reads_senders_cache:
+        ticket = begin_and_hold(sender, receiver)
         sender.wait_spoiled()
-    receiver.resume()
+        receiver.resume()
+    else:  # No hold: the spoiled stripe could fail the pull before another had reached it.
+        receiver.pull(ticket := sender.offer(HALF), HALF)
     assert receiver.outcome(ticket) == ("checksum", True)
     assert sender.released(ticket) == "declined"
     hand_over(way, sender, receiver, OTHER_HALF, HALF)
