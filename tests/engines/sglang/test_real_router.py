@@ -204,11 +204,12 @@ def test_a_refused_stream_costs_the_next_clients_stream_nothing(router):
         return router.decode.log.read_text().count("no attribute 'is_single'")
 
     before = raised()
-    body = GREEDY | STREAM | {"prompt": "Ahoy", "max_tokens": 400, "ignore_eos": True}
+    body = GREEDY | STREAM | {"prompt": random_prompt(20, 8), "max_tokens": 400, "ignore_eos": True}
     with stopped(router.prefill, "server"):  # Its refusal would end the decode request early.
         assert "Either text" in router.http.post(GENERATE, json=STREAM).text
-    with ThreadPoolExecutor(4) as pool:  # So that they take all of its idle connections.
+    with moving(router) as tokens, ThreadPoolExecutor(4) as pool:  # They take all idle connections.
         replies = list(pool.map(lambda _: router.http.post(COMPLETIONS, json=body), range(4)))
+        tokens.append(4 * len(body["prompt"]))
     wait_until(lambda: raised() > before, "SGLang to raise")
     assert all(one.text.endswith("data: [DONE]\n\n") for one in replies)
     assert [router.status()[name] for name in ("retries", "resumes", "errors")] == [0, 0, 0]

@@ -235,6 +235,19 @@ async def test_a_connection_that_the_engine_may_yet_close_is_not_used_again(rig,
     assert (len(set(transports)) < len(transports)) == is_kept
 
 
+@pytest.mark.parametrize(("status", "is_kept"), [(200, True), (503, True), (500, False)])
+async def test_a_probes_connection_is_not_used_again_after_a_500(rig, status, is_kept):
+    async def noting(request):
+        transports.append(request.transport)
+        return await answer(status, {})(request)
+
+    transports = []
+    await rig.start(probing=QUICK_PROBES)
+    rig.decode.health = noting
+    await until(lambda: len(transports) >= 10)
+    assert (len(set(transports)) < len(transports)) == is_kept
+
+
 @pytest.mark.parametrize("streams", [False, True])
 async def test_what_a_batch_has_left_of_its_offers_is_cancelled(rig, streams):
     await rig.start()

@@ -137,6 +137,7 @@ class Connection(asyncio.Protocol):
             self._parse(unread)
 
     def close_after_reply(self) -> None:
+        """uvicorn closes it when the application raises, even if it has a new request by then."""
         self._is_last_reply = True
 
     def close(self) -> None:
@@ -222,6 +223,8 @@ class Connection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         self.status = self._parser.get_status_code()
+        if self.status == 500:
+            self.close_after_reply()
 
     def on_chunk_header(self) -> None:
         self._is_between_chunks = False

@@ -93,9 +93,7 @@ class UpstreamReply:
             while more := await self._read():
                 _hold(head, more)
         self.head = bytes(head)
-        # uvicorn closes a connection when its application raises, even if it has a new request.
-        # That follows any 500 at once, and on SGLang a refused stream 2 s later.
-        if self.status == 500 or (self.streamed and self.refused):
+        if self.streamed and self.refused:  # SGLang raises 2 s later.
             self._connection.close_after_reply()
         self._check_head()
 
