@@ -91,11 +91,12 @@ class JournalRig(Rig):
         self.engines[0].draining = True  # So that the prefill engine takes nothing.
 
     async def begin(self, tokens=6, paused_at=3, stream=True):
-        """Returns the request's task, once the source has sent `paused_at` tokens."""
+        """Returns the request's task, once the router has read `paused_at` tokens."""
         self.source.pauses_at = {paused_at: asyncio.Event(), paused_at + 1: asyncio.Event()}
         self.engines[2].draining = True
         task = asyncio.create_task(self.ask(COMPLETIONS, max_tokens=tokens, stream=stream))
         await until(lambda: self.source.pauses_at[paused_at]._waiters)
+        await self.get("/status")  # The source's events were sent before this.
         self.engines[2].draining = False
         return task
 
