@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+from tests.support import jitter
+
 # Before another conftest imports vLLM: the official build finds no platform without a GPU.
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
@@ -26,6 +28,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    jitter.install_if_asked()
     if expected := config.getoption("--expect-vllm"):
         import vllm
 

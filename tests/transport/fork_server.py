@@ -18,6 +18,7 @@ import psutil
 
 from kvferry.doctor.transports import load_library
 from kvferry.transport import registry
+from tests.support import jitter
 from tests.support.isolation import ROOT, has_namespaces, isolated, lacks, require_namespaces
 from tests.support.waiting import wait_until
 
@@ -118,6 +119,7 @@ def _fork_on_demand(sock):
     for name in ("torch.distributed", "nixl", "tests.transport.end"):
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
+    jitter.install_if_asked()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while fds := socket.recv_fds(sock, 1, 1)[1]:
         if not os.fork():
