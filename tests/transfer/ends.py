@@ -14,6 +14,7 @@ from kvferry.protocol import frames
 from kvferry.protocol.messages import Segment
 from kvferry.transfer import striping
 from kvferry.transfer.secret import load_secret
+from tests.support.waiting import wait_until
 
 SECRET = "a secret for tests"
 BINDING = b"binding"
@@ -77,6 +78,12 @@ class Stall:
 def is_first_call(owner, method):
     """Restores a method that was replaced. The stripes of a pull may all have called it by then."""
     return vars(owner).pop(method, None) is not None
+
+
+def wait_for_idle_connections(receiver):
+    """A pull is done a moment before its connection is free for the next."""
+    peers = receiver._workers._peers.values()
+    wait_until(lambda: all(len(one.idle) == one.workers for one in peers), "idle connections")
 
 
 def always_stripe(monkeypatch, count=4):

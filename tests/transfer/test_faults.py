@@ -17,7 +17,17 @@ import kvferry
 from kvferry.protocol.messages import Cancel
 from kvferry.transfer import peer_workers
 from tests.support.waiting import wait_until
-from tests.transfer.ends import BINDING, BLOCK_BYTES, SECRET, WAIT_S, Ends, Proxy, cache, failure
+from tests.transfer.ends import (
+    BINDING,
+    BLOCK_BYTES,
+    SECRET,
+    WAIT_S,
+    Ends,
+    Proxy,
+    cache,
+    failure,
+    wait_for_idle_connections,
+)
 
 SIZE_BYTES = 4 * 2 * BLOCK_BYTES
 
@@ -209,8 +219,8 @@ def test_a_pull_does_not_wait_behind_a_notice_that_a_partition_took(tcp):
     sender, receiver = tcp.sender(), tcp.receiver()
     first = sender.offer([1], binding=BINDING)
     receiver.pull(first.ticket, [1], binding=BINDING).result(WAIT_S)
+    wait_for_idle_connections(receiver)
     (peer,) = receiver._workers._peers.values()
-    wait_until(lambda: peer.idle, "an idle connection")
     kept = peer.idle[0].connection.channel
     drop_incoming_packets(kept.socket)
     kept.send(Cancel(kvferry.new_id()))

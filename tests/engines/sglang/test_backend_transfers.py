@@ -30,7 +30,7 @@ def test_chunks_the_first_token_and_extra_state_all_move(cluster, cached_pages, 
         wait_until(
             lambda s=source, t=target: decode.pages([t]).equal(prefill.pages([s])), "a chunk"
         )
-        assert receiving.poll() == KVPoll.Transferring
+        receiving.wait(KVPoll.Transferring)
     sending.send(sources[-1:], [[np.array([2])], np.array([20, 21])], token=42)
     assert receiving.token() == 42
     sending.wait(KVPoll.Success).clear()

@@ -133,9 +133,16 @@ async def test_an_engine_that_says_it_is_stopping_is_not_blamed(rig):
     assert (await rig.ask())[0] == 200 and not rig.pool.engines[1].health.failures
 
 
-async def late(request):
-    await asyncio.sleep(0.45)
-    return await answer(200, {})(request)
+def late():
+    """Answers each probe when the next one comes, so the router has just given up on it."""
+    probes = []
+
+    async def act(request):
+        probes.append(request)
+        await until(lambda: probes[-1] is not request)
+        return await answer(200, {})(request)
+
+    return act
 
 
 @pytest.mark.parametrize("sign_of_life", ["a late answer", "its status port"])
@@ -144,7 +151,7 @@ async def test_slow_engines_are_used_when_there_is_no_other(rig, sign_of_life):
     for stub in (rig.decode, rig.prefill):
         if sign_of_life == "its status port":
             await rig.heard_core(stub)
-        stub.health = late if sign_of_life == "a late answer" else hang
+        stub.health = late() if sign_of_life == "a late answer" else hang
         await until(lambda one=stub: any(e.health.is_slow for e in at(rig, one)))
         assert (await rig.ask())[0] == 200
     assert len(rig.decode.bodies) == 1, "it got none while the prefill engine was ready"

@@ -22,7 +22,7 @@ from kvferry.transport.control_channel import ControlChannel
 from kvferry.transport.staging import cuda, pool
 from kvferry.transport.staging.packing import Samples
 from tests.support.waiting import wait_until
-from tests.transfer.ends import BINDING, WAIT_S, Ends, cache, failure
+from tests.transfer.ends import BINDING, WAIT_S, Ends, cache, failure, wait_for_idle_connections
 from tests.transport.device.fake_libraries import FakeMooncake, install_nccl
 
 SOURCES, TARGETS = [7, 3, 9, 0, 15], [2, 0, 15, 8, 5]
@@ -54,6 +54,18 @@ class Gpus(Ends):
         ticket = sender.offer(SOURCES, binding=BINDING).ticket
         return receiver.pull(ticket, blocks, binding=BINDING, **options)
 
+    def stuck_pull(self, sender, receiver):
+        """It is cancelled once Mooncake has a read of it that does not end."""
+        wait_for_idle_connections(receiver)  # Or a new one's probe would be the read that sticks.
+        mooncake, before = self.mooncake, len(self.mooncake.stuck)
+        mooncake.is_frozen = True
+        pull = self.pull(sender, receiver)
+        wait_until(lambda: len(mooncake.stuck) > before, "a read to stick")
+        pull.cancel()
+        wait_until(lambda: pull.done() or pull.quarantined.done(), "the pull to give up")
+        mooncake.is_frozen = False
+        return pull
+
     def carrier(self, sender, receiver):
         for layer in self.target.values():
             layer[:] = 0
@@ -80,8 +92,7 @@ def every_thread_selects_its_device(gpus):
     sender.offer(SOURCES, binding=BINDING).released.result(WAIT_S)
     gpus.packs(False)
     gpus.carrier(*(pair := gpus.pair("mooncake")))
-    gpus.mooncake.is_frozen = True
-    (pull := gpus.pull(*pair, timeout_s=0.5)).quarantined.result(WAIT_S)
+    (pull := gpus.stuck_pull(*pair)).quarantined.result(WAIT_S)
     gpus.mooncake.stuck.clear()
     pull.exception(WAIT_S)
     wait_until(lambda: not _threads("kvferry-abort", "kvferry-group"), "the groups to end")
@@ -266,9 +277,8 @@ def test_a_stuck_read_keeps_staging_buffers_and_no_block(gpus, ending):
         return max(gpus.mooncake.sizes) == gpus.source["layer0"][0].nbytes
 
     def stick(sender):
-        gpus.mooncake.is_frozen = True
-        failure(pull := gpus.pull(sender, receiver, timeout_s=0.5), "timeout")
-        gpus.mooncake.is_frozen = False
+        pull = gpus.stuck_pull(sender, receiver)
+        failure(pull, "cancelled")
         assert not pull.quarantined.done()
 
     gpus.packs(True)
