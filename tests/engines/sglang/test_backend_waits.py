@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.engines.sglang.ranks import Cluster, KVPoll, finish
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -71,6 +72,8 @@ def test_an_abort_does_not_wait_for_indices_and_they_spoil_no_later_request(clus
 def test_the_bootstrap_time_out_limits_the_wait_for_decodes_pages(cluster):
     prefill, decode = cluster.engine("prefill", bootstrap_timeout_s=0.01), cluster.engine("decode")
     sending, receiving = prefill.request(), decode.request().wait(KVPoll.WaitingForInput)
+    # If prefill gave up before it heard of the match, decode would wait for another.
+    wait_until(lambda: sending.ends[0].handoff.entry.ticket, "prefill to hear of the match")
     for request in (sending, receiving):
         assert "timeout: the decode engine allocated no pages in 0.01 s" in request.failure()
 

@@ -95,7 +95,7 @@ class JournalRig(Rig):
         self.source.pauses_at = {paused_at: asyncio.Event(), paused_at + 1: asyncio.Event()}
         self.engines[2].draining = True
         task = asyncio.create_task(self.ask(COMPLETIONS, max_tokens=tokens, stream=stream))
-        await until(lambda: self.source.pauses_at[paused_at]._waiters)
+        await until(lambda: self.source.pauses_at[paused_at]._waiters, timeout_s=20 + tokens / 1000)
         await self.get("/status")  # The source's events were sent before this.
         self.engines[2].draining = False
         return task
